@@ -6,7 +6,7 @@ where they lie. Both sides are lists of row numbers, so nothing is compacted bef
 - dense: SIMD lanes run over targets, and six sources share each load.
 - sparse: a source's nonzeros pick lines of a dense panel.
 - bands: the same for long rows over few features. Every feature has a line, so none is looked up,
-  and half the panel is taken at a time, so that more of it stays in L1.
+  and a narrow part of the panel is taken at a time, so that more of it stays in L1.
 - postings: for very sparse rows the panel is sparse too, and only shared features cost anything.
 
 `scratch` is (panel, tile, line_of, features, holders). `sparse` and `postings` give each
@@ -17,15 +17,15 @@ panels, and `features` lists the entries to reset.
 from typing import Any
 
 from gpusmo.kernels.cpu.compiler import inlined
-from gpusmo.kernels.cpu.lanes import add_to, at, count_of, load, store, zeros
+from gpusmo.kernels.cpu.lanes import REGISTER_BYTES, add_to, at, count_of, load, store, zeros
 from gpusmo.kernels.maths import overlap
 
 # Registers across a dense or sparse panel. The sparse product keeps this many sums in flight.
 PANEL = 8
 # Registers across a strip of a dense panel. Six sources by a strip fill the register file.
 STRIP = 2
-# Registers across a band.
-BAND = 4
+# Registers across a band. At 128 bytes a line, those of the commoner features fit in L1.
+BAND = 128 // REGISTER_BYTES
 # Targets in a panel of postings. More make longer lists; a row of the tile must stay in L1.
 POSTINGS_PANEL = 2048
 # Features of a strip that are transposed at a time, so that their lines stay in L1.
@@ -184,9 +184,15 @@ def _pack_bands(rows: Any, width: int, targets: Any, first: int, count: int, pan
 
 
 @inlined
+def _line(rows: Any, entry: int, lines: Any, zero: Any) -> Any:
+    """A nonzero times its feature's line of a band."""
+    return at(rows[0], entry) * load(lines, at(rows[1], entry) * count_of(zero), zero)
+
+
+@inlined
 def _bands(rows: Any, width: int, sources: Any, span: Any, count: int, scratch: Any) -> None:
-    """Two nonzeros at a time, for as many sums in flight as a whole panel has."""
-    values, columns, starts, _ = rows
+    """Four nonzeros at a time, in two sums, so that few additions wait for each other."""
+    starts = rows[2]
     panel, tile, _, _, _ = scratch
     zero, across = zeros(panel, BAND), count_of(zeros(panel, PANEL))
     lanes = count_of(zero)
@@ -196,13 +202,16 @@ def _bands(rows: Any, width: int, sources: Any, span: Any, count: int, scratch: 
             row = at(sources, source)
             entry, stop = at(starts, row), at(starts, row + 1)
             even = odd = zero
-            while entry + 1 < stop:
-                even = even + at(values, entry) * load(lines, at(columns, entry) * lanes, zero)
-                entry += 1
-                odd = odd + at(values, entry) * load(lines, at(columns, entry) * lanes, zero)
-                entry += 1
-            if entry < stop:
-                even = even + at(values, entry) * load(lines, at(columns, entry) * lanes, zero)
+            while entry + 3 < stop:
+                even = even + (
+                    _line(rows, entry, lines, zero) + _line(rows, entry + 1, lines, zero)
+                )
+                odd = odd + (
+                    _line(rows, entry + 2, lines, zero) + _line(rows, entry + 3, lines, zero)
+                )
+                entry += 4
+            for rest in range(entry, stop):
+                even = even + _line(rows, rest, lines, zero)
             store(tile, (source - span[0]) * across + band, even + odd)
 
 
