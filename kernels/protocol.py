@@ -36,6 +36,7 @@ class Plan:
     largest_set: int = 0  # if not 0, the back end may resize the set as it goes, up to this
     block_bytes: int = 0  # on the CPU, what threads may hold in Gram blocks between them
     cached: bool = True  # whether the cache serves from the first round, and so is worth keeping
+    widest_set: int = 0  # on the CPU, the limit for a set that holds every variable in play
 
 
 class Descent(Protocol):

@@ -7,6 +7,7 @@ import numpy as np
 from gpusmo.kernels.cpu import pairs, selection, stored, strategy, threads
 from gpusmo.kernels.cpu.lanes import REGISTER_BYTES
 from gpusmo.kernels.cpu.members import ROWS
+from gpusmo.kernels.cpu.nearness import Nearness
 from gpusmo.kernels.problem import (
     Array,
     Batch,
@@ -29,8 +30,9 @@ _RESTART_COST, _RESTART_OVERHEAD = 60.0, 600e3
 # keeps them in the CPU's cache.
 _PIECE_BYTES = 2 << 20
 # A set of neighbours is solved this much further than others, since its turn is slow to return.
-# It takes variables at a bound that are within the second share of the gap of violating.
-_LOCAL_DEPTH, _LOCAL_SLACK = 0.3, 0.02
+_LOCAL_DEPTH = 0.3
+# A set of the whole margin is solved to this share of the gap. Rows outside it would undo more.
+_MARGIN_DEPTH = 0.03
 
 
 class HostDescent:
@@ -58,7 +60,8 @@ class HostDescent:
         self._variables = int(batch.sizes.max()) * len(batch.beta)
         self._capacity = min(self._variables, plan.working_set)
         self._largest_set = min(self._variables, plan.largest_set)
-        room = max(self._capacity, self._largest_set)
+        self._widest_set = min(self._variables, plan.widest_set)
+        room = max(self._capacity, self._largest_set, self._widest_set)
         # Each set newest first, as selection keeps it, and in the order of its block.
         self._ranked = self._members = np.zeros((len(batch), room), np.int64)
         self._moves = np.zeros((len(batch), room))
@@ -69,7 +72,7 @@ class HostDescent:
         self._live = np.arange(len(batch))
         self._round = self._steps = 0
         self._block: Array = None  # the one block that serves every live problem, if one does
-        self._block_is_whole = self._local = False
+        self._block_is_whole = self._local = self._wide = False
         # What the outputs have yet to follow, by position. Whole problems' blocks will have it.
         self._owed = None if batch.base is None else batch.owed()
         self.update_cost = 0.0
@@ -101,7 +104,8 @@ class HostDescent:
             return
         if self._capacity == 2 and self._second_order and not self._whole:
             self._choose_partners()
-        self._local = self._radial and self._round % 2 == 0 and self._choose_neighbours()
+        self._wide = self._choose_margins()
+        self._local = not self._wide and self._choose_neighbours()
         self._block = None
         self._sort_members()
         if len(self._live) == 1 or (
@@ -111,8 +115,17 @@ class HostDescent:
             self._block_is_whole = self._whole
 
     def step(self, goals: Floats, limits: Ints) -> None:
-        if self._local:
-            goals = np.minimum(goals, np.maximum(_LOCAL_DEPTH * goals, 0.5 * self._batch.tol))
+        gaps, steps = self._measures[selection.GAP], self._measures[selection.STEPS]
+        if self._local or self._wide:
+            deeper = _MARGIN_DEPTH * gaps if self._wide else _LOCAL_DEPTH * goals
+            goals = np.minimum(goals, np.maximum(deeper, 0.5 * self._batch.tol))
+        last_steps = steps + limits
+        self._solve_sets(goals, limits)
+        if self._wide and (steps >= last_steps)[self._live].any():
+            # Ill-conditioned: the time is in the steps, which are cheaper in a small set.
+            self._widest_set = 0
+
+    def _solve_sets(self, goals: Floats, limits: Ints) -> None:
         live = self._live
         if self._block is not None:
             self._solve(live, self._block, np.zeros(len(live), np.int64), goals, limits)
@@ -151,7 +164,7 @@ class HostDescent:
         places = places[self._moves.take(places) != 0]
         sources = Lists(self._rows_of(self._members.take(places)), offsets_of(counts))
         self._add_product(sources, self._moves.take(places))
-        if self._largest_set and not self._local:
+        if self._largest_set and not (self._local or self._wide):
             moved = len(places) / len(self._live)
             candidates = self._measures[selection.CANDIDATES].take(self._live).sum() / len(
                 self._live
@@ -180,7 +193,7 @@ class HostDescent:
             return
         if self._members is self._ranked:
             self._members = np.zeros(self._ranked.shape, np.int64)
-        live, size = self._live, self._capacity
+        live, size = self._live, int(self._sizes[self._live].max())
         sets = self._ranked[live, :size]
         sets[np.arange(size) >= self._sizes[live, None]] = self._chosen.size
         sets.sort()
@@ -246,36 +259,38 @@ class HostDescent:
         singles = Lists(self._batch.rows, np.arange(len(self._outputs) + 1))
         return self._gram.multiply(singles, singles, np.ones(len(self._outputs)))
 
-    def _choose_neighbours(self) -> bool:
-        """Where far more variables are in play than a set holds, take the worst one's neighbours.
+    @functools.cached_property
+    def _nearness(self) -> Nearness:
+        sets = (self._ranked, self._sizes)
+        return Nearness(self._batch, self._beta, self._outputs, self._measures, *sets)
 
-        A radial kernel is ill-conditioned along directions that trade nearby rows against each
-        other, and a set spread over all the data holds few of those. Rounds alternate between the
-        two kinds of set. Returns whether any problem took a local one.
+    def _choose_margins(self) -> bool:
+        """Once it is nearly known which variables will be free, take them all, if they fit.
+
+        Two or three such rounds end a descent that would otherwise move each of them many times.
         """
-        batch, measures, live = self._batch, self._measures, self._live
-        if self._whole or self._capacity < strategy.LARGEST_PART:
+        if self._whole or not self._widest_set:
             return False
-        crowded = live[measures[selection.CANDIDATES, live] > 2 * self._capacity]
+        counts = self._measures[selection.CANDIDATES : selection.SUPPORT + 1, self._live]
+        if not strategy.takes_margin(self._widest_set, *counts.mean(axis=1)):
+            return False
+        for problem in self._live.tolist():
+            self._nearness.take_margin(problem, self._widest_set)
+        return True
+
+    def _choose_neighbours(self) -> bool:
+        """Where far more variables are in play than a set holds, every other set is a local one.
+
+        Returns whether any problem took one.
+        """
+        if not self._radial or self._round % 2 or self._whole:
+            return False
+        if self._capacity < strategy.LARGEST_PART:
+            return False
+        live = self._live
+        crowded = live[self._measures[selection.CANDIDATES, live] > 2 * self._capacity]
         for problem in crowded:
-            own = slice(*batch.offsets[problem : problem + 2])
-            groups = (batch.lower[:, own] < 0).astype(np.intp) if batch.grouped else 0
-            errors = self._outputs[own] + batch.linear[:, own]
-            errors -= measures[selection.LEVEL + groups, problem]
-            slack, beta = _LOCAL_SLACK * measures[selection.GAP, problem], self._beta[:, own]
-            rising = (beta < batch.upper[:, own]) & (errors <= slack)
-            falling = (beta > batch.lower[:, own]) & (errors >= -slack)
-            near = (rising | falling).ravel().nonzero()[0]
-            variables = near + own.start
-            variables[near.searchsorted(errors.shape[1]) :] += len(self._outputs) - errors.shape[1]
-            rows = self._rows_of(variables)
-            centre = rows[np.abs(errors.take(near)).argmax(keepdims=True)]
-            remoteness = self._gram.multiply(Lists.single(rows), Lists.single(centre), -np.ones(1))
-            count, (one, other) = min(self._capacity - 2, len(rows) - 1), self._ranked[problem, :2]
-            members = variables[np.sort(remoteness.argpartition(count)[:count])]
-            members = np.append((one, other), members[(members != one) & (members != other)])
-            self._ranked[problem, : len(members)] = members
-            self._sizes[problem] = len(members)
+            self._nearness.take_neighbours(problem, self._capacity, self._gram)
         return len(crowded) > 0
 
     def _choose_partners(self) -> None:

@@ -36,6 +36,12 @@ _TINY_PROBLEM = 320
 # The largest problem to take whole, and the largest set of any other. Larger sets take fewer
 # rounds, but each step and each block costs more.
 _LARGEST_SET, LARGEST_PART = 2048, 1024
+# Where values are dear, a set of all the variables in play may be this large, if its block takes no
+# more than this share of the budget.
+_WIDEST_SET, _WIDE_BUDGET = 10240, 1 / 16
+# It is taken once they are at most so many times the support: sooner, it draws in rows that are
+# dropped again. They must leave room in it for those that are about to join them.
+_SETTLED, _IN_PLAY_SHARE = 1.25, 0.8
 # A set grows when more than this share of it moves.
 _BUSY = 0.5
 # A problem that fits in a set is taken whole once this share of its variables is in play, or from
@@ -65,11 +71,16 @@ def plan(
     problem_bytes = _VARIABLE_BYTES * variables + 16 * min(variables, max(largest_set, working_set))
     wave = _wave(batch, itemsize, budget, problem_bytes, cached=dear and not whole)
     block_bytes = min(budget // 4, wave * (largest_set or working_set) ** 2 * itemsize)
+    widest_set = largest_set
+    if dear and largest_set:
+        affordable = math.isqrt(int(_WIDE_BUDGET * budget) // itemsize)
+        widest_set = min(variables, _WIDEST_SET, affordable)
+        block_bytes = max(block_bytes, min(budget // 8, wave * widest_set**2 * itemsize))
     spare = int(_USABLE * budget) - wave * problem_bytes - block_bytes
     too_small = not dear and variables <= largest_set and batch.beta.size <= 8 * largest_set
     if whole or in_memory or too_small or spare <= 0:
-        return Plan(working_set, wave, 0, resident, largest_set, budget // 4, cached=False)
-    return Plan(working_set, wave, spare, resident, largest_set, block_bytes, cached=dear)
+        return Plan(working_set, wave, 0, resident, largest_set, budget // 4, False, widest_set)
+    return Plan(working_set, wave, spare, resident, largest_set, block_bytes, dear, widest_set)
 
 
 def _starts_whole(values: Values, batch: Batch, variables: int) -> bool:
@@ -113,6 +124,11 @@ def resized(capacity: int, largest: int, variables: int, moved: float, candidate
     if moved > _BUSY * capacity:
         return min(largest, LARGEST_PART, int(1.4 * capacity))
     return capacity
+
+
+def takes_margin(widest: int, candidates: float, support: float) -> bool:
+    """Whether the average problem's variables in play should all go into one set."""
+    return candidates <= min(_SETTLED * support, _IN_PLAY_SHARE * widest)
 
 
 def worth_keeping(values: Values, itemsize: int, uses: float, fresh: bool) -> bool:

@@ -60,6 +60,27 @@ def test_sets_of_neighbours_reach_the_optimum(monkeypatch):
     assert gap_of(model, X, y) <= 1.1e-3
 
 
+@pytest.mark.parametrize("width", [4, 200])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("SVC", {}), ("SVR", {"epsilon": 0.02}), ("NuSVC", {"nu": 0.2}), ("NuSVR", {"nu": 0.1})],
+)
+def test_sets_of_the_whole_margin_reach_the_optimum_in_fewer_rounds(
+    name, options, width, monkeypatch
+):
+    X, _ = noisy(2600, width)
+    X[:, 0] *= width**0.5
+    y = np.sin(X[:, 0] / width**0.5) + 0.1 * X[:, 1:4].prod(axis=1)
+    y = y if name.endswith("R") else y > 0
+    model = getattr(gpusmo, name)(gamma=2 / width, tol=1e-4, shrinking=False, **options)
+    chose = calls_to(monkeypatch, descent.HostDescent, "_choose_margins")
+    wide = model.fit(X, y).fit_report_
+    assert any(chose)
+    assert gap_of(model, X, y) <= 1.1e-4
+    monkeypatch.setattr(descent.HostDescent, "_choose_margins", lambda _: False)
+    assert width < 200 or wide.rounds < model.fit(X, y).fit_report_.rounds
+
+
 @pytest.mark.parametrize("megabytes", [2, 6, 200])
 def test_a_cache_of_any_size_gives_a_true_gap(megabytes, monkeypatch):
     caches = calls_to(monkeypatch, gram.CpuGram, "cache_for")
