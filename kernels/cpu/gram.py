@@ -1,7 +1,6 @@
 """The CPU's Gram operator, and its row cache."""
 
 import copy
-import functools
 import math
 import threading
 from dataclasses import replace
@@ -9,9 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from gpusmo.kernels.cache import Directory
-from gpusmo.kernels.cpu import selection, stored, strategy
+from gpusmo.kernels.cpu import selection, strategy
 from gpusmo.kernels.cpu.descent import HostDescent
 from gpusmo.kernels.cpu.mixing import shared_product
+from gpusmo.kernels.cpu.recall import add_cached
 from gpusmo.kernels.cpu.reuse import WORTH_GATHERING, WORTH_MIRRORING, Reuse
 from gpusmo.kernels.cpu.values import (
     READ_COST,
@@ -20,7 +20,6 @@ from gpusmo.kernels.cpu.values import (
     MatrixValues,
     Values,
     aligned,
-    read_stored,
 )
 from gpusmo.kernels.problem import Array, Batch, Floats, Ints, Lists, Precision, offsets_of, ranges
 from gpusmo.kernels.protocol import Descent, Plan
@@ -195,11 +194,6 @@ class _CpuDescent(HostDescent):
         self._admitted = 0.0
         super().step(goals, limits)
 
-    @functools.cached_property
-    def _columns(self) -> Lists:
-        spans = self._batch.spans.ravel()
-        return Lists(ranges(np.zeros_like(spans), spans), offsets_of(spans))
-
     def _blocks_of(self, sets: Lists, stride: int) -> Array:
         if self._reuse and len(sets.sizes) == 1:
             out = self._gram.arena.blocks(stride * stride)
@@ -229,7 +223,7 @@ class _CpuDescent(HostDescent):
         if self._cache is None:
             super()._add_product(sources, weights)
             return
-        (directory, values), spans = self._cache, self._columns.sizes
+        (directory, values), spans = self._cache, self._batch.spans.ravel()
         batch, gram = self._batch, self._gram
         asked = sources.sizes.repeat(batch.segments.shape[1])
         requests = ranges(sources.offsets[:-1].repeat(batch.segments.shape[1]), asked)
@@ -238,10 +232,6 @@ class _CpuDescent(HostDescent):
         segments = batch.segments.ravel()[span_of]
         places, missing = directory.assign(rows, segments)
         self._admitted = len(missing) / (len(batch.bounds) - 1)
-
-        def by_span(items: Ints, chosen: Array) -> Lists:
-            sizes = np.bincount(span_of[chosen], minlength=len(spans))
-            return Lists(items[chosen], offsets_of(sizes))
 
         if self._reuse and len(batch.bounds) <= 3 and gram.values.cost > WORTH_MIRRORING:
             self._reuse.fill(rows[missing], segments[missing], places[missing])
@@ -252,11 +242,12 @@ class _CpuDescent(HostDescent):
             gram.values.write(everything, new, places[missing], values)
         gram.arena.touched = max(gram.arena.touched, directory.filled)
         held = places >= 0
-        cast, starts = weights[held].astype(gram.precision), by_span(places, held)
-        read_stored(stored.sum_stored, values, self._columns, starts, cast, self._outputs)
+        add_cached(values, batch, span_of[held], places[held], weights[held], self._outputs)
         if not held.all():
-            targets = Lists(batch.rows, self._columns.offsets)
-            self._outputs += gram.multiply(targets, by_span(rows, ~held), weights[~held])
+            sizes = np.bincount(span_of[~held], minlength=len(spans))
+            unheld = Lists(rows[~held], offsets_of(sizes))
+            targets = Lists(batch.rows, offsets_of(spans))
+            self._outputs += gram.multiply(targets, unheld, weights[~held])
 
         # Shrinking would save reads, and the values that the cache has no room to keep. It would
         # cost what the cache holds.

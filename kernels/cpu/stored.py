@@ -13,7 +13,7 @@ from gpusmo.kernels.cpu.tiles import store_transposed, task_of
 # Targets an item: long enough for the prefetcher, short enough that their sums stay in L1.
 STRETCH = 2048
 # Rows read side by side. More save passes over the sums, until the prefetcher loses track.
-_STREAMS = 8
+STREAMS = 8
 # Rows of a symmetric block an item: their mirror images fill whole cache lines.
 BAND = 16
 
@@ -32,34 +32,47 @@ def _stretch(item: int, work: Any, runs: Any) -> tuple[int, int, int]:
     return task, first, count
 
 
+@inlined
+def sum_rows(values: Any, rows: Any, column: int) -> Any:
+    """Four registers of Σ weights[s]·values[places[s] + column:], over s from begin to end."""
+    places, weights, begin, end = rows
+    partial = zero = zeros(weights, 4)
+    for source in range(begin, end):
+        partial = partial + at(weights, source) * load(values, at(places, source) + column, zero)
+    return partial
+
+
+@inlined
+def sum_singles(values: Any, rows: Any, column: int) -> float:
+    """`sum_rows` for one column."""
+    places, weights, begin, end = rows
+    single = 0.0
+    for source in range(begin, end):
+        single += at(weights, source) * at(values, at(places, source) + column)
+    return single
+
+
 @kernel
 def sum_stored(queue: Any, values: Any, work: Any, weights: Any, sums: Any, runs: Any) -> None:
     """sums[target] += Σ weights[s]·value, in the precision of the weights."""
     _, columns, _, places, source_offsets = work
-    zero = zeros(weights, 4)
+    lanes = count_of(zeros(weights, 4))
     while True:
         item = claim(queue)
         if item < 0:
             return
         task, first, count = _stretch(item, work, runs)
         stop = source_offsets[task + 1]
-        for begin in range(source_offsets[task], stop, _STREAMS):
-            end = min(begin + _STREAMS, stop)
+        for begin in range(source_offsets[task], stop, STREAMS):
+            rows = (places, weights, begin, min(begin + STREAMS, stop))
             k = 0
             while k < count:
                 column = at(columns, first + k)
-                if at(runs, k) >= count_of(zero):
-                    partial = zero
-                    for source in range(begin, end):
-                        row = load(values, at(places, source) + column, zero)
-                        partial = partial + at(weights, source) * row
-                    add_to(sums, first + k, partial)
-                    k += count_of(zero)
+                if at(runs, k) >= lanes:
+                    add_to(sums, first + k, sum_rows(values, rows, column))
+                    k += lanes
                 else:
-                    single = 0.0
-                    for source in range(begin, end):
-                        single += at(weights, source) * at(values, at(places, source) + column)
-                    add_to(sums, first + k, single)
+                    add_to(sums, first + k, sum_singles(values, rows, column))
                     k += 1
 
 
