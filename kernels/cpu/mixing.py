@@ -6,7 +6,8 @@ import numpy as np
 
 from gpusmo.kernels.cpu import threads
 from gpusmo.kernels.cpu.compiler import kernel
-from gpusmo.kernels.cpu.lanes import at, count_of, load, store, zeros
+from gpusmo.kernels.cpu.lanes import add_to, at, count_of, load, store, zeros
+from gpusmo.kernels.cpu.tiles import TILE
 from gpusmo.kernels.cpu.values import FeatureValues, aligned
 from gpusmo.kernels.problem import Array, Floats, Ints, Lists
 
@@ -15,8 +16,8 @@ _WRITE_COST, _MIX_COST = 0.25, 0.12
 # Values a thread holds at a time, unless one panel has more. More spreads Python's cost.
 _PIECE_VALUES = 1 << 18
 
-# CSR parts, (outputs, sources): float64 weights, int64 columns, int64 starts.
-Weights = tuple[Floats, Ints, Ints]
+# CSR parts, (outputs, sources): weights in the values' precision, int64 columns, int64 starts.
+Weights = tuple[Array, Ints, Ints]
 
 
 def mix(
@@ -53,7 +54,8 @@ def shared_product(
     together = len(down) * (values.cost + _WRITE_COST) + _MIX_COST * len(sources.rows)
     if len(across) * together >= apart:
         return None
-    sums = mix(values, (weights, source_of[sources.rows], sources.offsets), down, across)
+    parts = (weights.astype(values.precision), source_of[sources.rows], sources.offsets)
+    sums = mix(values, parts, down, across)
     return sums[np.arange(len(sums)).repeat(targets.sizes), target_of[targets.rows]]
 
 
@@ -66,16 +68,20 @@ def _distinct(rows: Ints) -> tuple[Ints, Array]:
 
 @kernel
 def _mix_rows(weights: Any, values: Any, first: int, count: int, out: Any) -> None:
-    """out[:, first:first + count] = weights @ values, summed in float64.
+    """out[:, first:first + count] = weights @ values.
 
-    `values` is a whole number of vectors wide. What lies past `count` is never used.
+    As in a tile, a few terms at a time are summed in the values' precision, and those sums in
+    float64. `values` is a whole number of vectors wide. What lies past `count` is never used.
     """
     data, indices, starts = weights
-    zero = zeros(data, 8)
+    zero, stride = zeros(values, 4), values.shape[1]
     for lane in range(0, count, count_of(zero)):
         for output in range(out.shape[0]):
-            partial = zero
-            for entry in range(at(starts, output), at(starts, output + 1)):
-                row = load(values, at(indices, entry) * values.shape[1] + lane, zero)
-                partial = partial + at(data, entry) * row
-            store(out, output * out.shape[1] + first + lane, partial)
+            place, stop = output * out.shape[1] + first + lane, at(starts, output + 1)
+            store(out, place, zero)
+            for begin in range(at(starts, output), stop, TILE):
+                partial = zero
+                for entry in range(begin, min(begin + TILE, stop)):
+                    row = load(values, at(indices, entry) * stride + lane, zero)
+                    partial = partial + at(data, entry) * row
+                add_to(out, place, partial)

@@ -22,7 +22,7 @@ class FeaturePredictor:
         self._sources = Lists.single(np.arange(len(support.rows)))
         self._single = weights.toarray()[0] if weights.shape[0] == 1 else None
         self._weights = (
-            weights.data.astype(np.float64),
+            weights.data.astype(precision),
             weights.indices.astype(np.int64),
             weights.indptr.astype(np.int64),
         )
