@@ -7,7 +7,7 @@ usual case, are read as vectors. An item of the queue is one stretch of one task
 from typing import Any
 
 from gpusmo.kernels.cpu.compiler import inlined, kernel
-from gpusmo.kernels.cpu.lanes import add_to, at, claim, count_of, load, store, zeros
+from gpusmo.kernels.cpu.lanes import add_to, at, claim, count_of, load, prefetch, store, zeros
 from gpusmo.kernels.cpu.tiles import store_transposed, task_of
 
 # Targets an item: long enough for the prefetcher, short enough that their sums stay in L1.
@@ -116,7 +116,9 @@ def copy_symmetric(queue: Any, values: Any, work: Any, out_places: Any, out: Any
         bottom = min(top + BAND, stop)
         for i in range(top, bottom):
             own, row = i * places.shape[1], at(out_places, i) - first
+            below = min(i + 1, stop - 1) * places.shape[1]
             for j in range(top, stop if at(places, own) >= 0 else top):
+                prefetch(values, at(places, below + at(shelves, j)) + at(columns, j))
                 store(out, row + j, at(values, at(places, own + at(shelves, j)) + at(columns, j)))
         corner = at(out_places, top) + bottom - first
         stride = at(out_places, min(top + 1, stop - 1)) - at(out_places, top)
