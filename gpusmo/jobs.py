@@ -1,8 +1,9 @@
 """A job is everything that one solver does over one Gram operator.
 
-Its problems are variants × pairs. A variant has its own targets and weights: it is a plain fit, a
-fold, a permutation or one of many outputs. The pairs are those of one-vs-one, or else there is
-one. Each problem is solved for every model on a path, starting from the one before.
+Its problems are pairs × variants. The pairs are those of one-vs-one, or else there is one. A
+variant has its own targets and weights: it is a plain fit, a fold, a permutation or one of many
+outputs. A pair's variants are neighbours, so that they can share its kernel values. Each problem
+is solved for every model on a path, starting from the one before.
 """
 
 from collections.abc import Iterator, Sequence
@@ -47,6 +48,10 @@ class Cell(NamedTuple):
     station: int  # on the path
     problems: slice
 
+    @property
+    def variant(self) -> int:
+        return self.problems.start
+
 
 @dataclass(frozen=True)
 class Job:
@@ -73,25 +78,24 @@ class Job:
 
     @cached_property
     def offsets(self) -> Ints:
-        """(P + 1,) each problem's first position. Problem v·Q + q is pair q of variant v."""
+        """(P + 1,) each problem's first position. Problem q·V + v is pair q of variant v."""
         bounds, segments = self.layout
         sizes = (bounds[segments + 1] - bounds[segments]).sum(axis=1)
-        return offsets_of(sizes[None].repeat(len(self.weights), axis=0).ravel())
+        return offsets_of(sizes.repeat(len(self.weights)))
 
     def cell(self, station: int, variant: int) -> Cell:
-        pairs = len(self.layout[1])
-        return Cell(station, slice(variant * pairs, (variant + 1) * pairs))
+        return Cell(station, slice(variant, len(self), len(self.weights)))
 
-    def variant(self, cell: Cell) -> int:
-        return cell.problems.start // len(self.layout[1])
-
-    def positions(self, problems: slice) -> slice:
-        return slice(self.offsets[problems.start], self.offsets[problems.stop])
+    def positions(self, problems: slice) -> slice | Ints:
+        starts, stops = self.offsets[:-1][problems], self.offsets[1:][problems]
+        if len(starts) == 1 or problems.step in (None, 1):
+            return slice(starts[0], stops[-1])
+        return ranges(starts, stops - starts)
 
     def problems(self, first: int, last: int) -> tuple[Problems, Ints | None]:
         """Some consecutive problems, and each position's probability fold."""
         bounds, segments = self.layout
-        variant, pair = np.divmod(np.arange(first, last), len(segments))
+        pair, variant = np.divmod(np.arange(first, last), len(self.weights))
         segments = segments[pair]
         offsets = self.offsets[first : last + 1] - self.offsets[first]
         sizes = offsets[1:] - offsets[:-1]
@@ -135,11 +139,12 @@ class Fits:
     stop: Ints
 
     @staticmethod
-    def join(parts: Sequence["Fits"], axis: int) -> "Fits":
+    def join(parts: Sequence["Fits"]) -> "Fits":
+        """Those of consecutive ranges of problems."""
         if len(parts) == 1:
             return parts[0]
         columns = ([getattr(part, field.name) for part in parts] for field in fields(Fits))
-        return Fits(*(np.concatenate(column, axis) for column in columns))
+        return Fits(*(np.concatenate(column, -1) for column in columns))
 
 
 @dataclass(frozen=True)
@@ -159,7 +164,7 @@ class Outcome:
         if len(parts) == 1:
             return parts[0]
         return Outcome(
-            Fits.join([part.fits for part in parts], -1),
+            Fits.join([part.fits for part in parts]),
             parts[0].centre,
             np.float64 if any(part.precision is np.float64 for part in parts) else np.float32,
             ", ".join(dict.fromkeys(part.device for part in parts)),
@@ -182,7 +187,7 @@ def solve(
     history = History(settings.observer)
     with Solver(backend, points, job.kernel, replace(settings, observer=history.add)) as solver:
         batches = job.batches(*span, solver.batch_limit)
-        fits = Fits.join([_follow_path(job, *batch, solver, history) for batch in batches], -1)
+        fits = Fits.join([_follow_path(job, *batch, solver, history) for batch in batches])
         return Outcome(
             fits, points.centre, solver.precision, backend.name, solver.counts, history.states
         )
@@ -191,8 +196,8 @@ def solve(
 def _follow_path(job: Job, first: int, last: int, solver: Solver, history: History) -> Fits:
     problems, folds = job.problems(first, last)
     start = job.start and Start(job.start.beta[job.positions(slice(first, last))], job.start.C)
-    stations = []
-    for model in job.path:
+    tables: list[np.ndarray] = []
+    for station, model in enumerate(job.path):
         answer = solve_or_refuse(model, solver, problems, job.tol, start)
         start = Start(answer.beta, model.C, answer.outputs)
         sigmoids = np.empty((2, 0))
@@ -210,8 +215,10 @@ def _follow_path(job: Job, first: int, last: int, solver: Solver, history: Histo
             answer.steps,
             answer.stop,
         )
-        stations.append(Fits(*[column[None] for column in columns]))
-    return Fits.join(stations, 0)
+        tables = tables or [np.empty((len(job.path), *c.shape), c.dtype) for c in columns]
+        for table, column in zip(tables, columns, strict=True):
+            table[station] = column
+    return Fits(*tables)
 
 
 def _sum_counts(parts: list[Counts]) -> Counts:

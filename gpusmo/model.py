@@ -117,7 +117,7 @@ def to_positions(dual: Floats, class_sizes: Ints) -> Floats:
 def extract(X: Array, job: Job, outcome: Outcome, cell: Cell, class_sizes: Ints) -> Model:
     """The model in one cell of an outcome. `class_sizes` counts the job's rows."""
     fits = outcome.fits
-    dual = to_dual(fits.coefficients[cell.station, job.positions(cell.problems)], class_sizes)
+    dual = to_dual(fits.coefficients[cell.station][job.positions(cell.problems)], class_sizes)
     kept = np.flatnonzero(dual.any(axis=0))
     support = job.rows[kept]
     edges = kept.searchsorted(offsets_of(class_sizes))

@@ -103,7 +103,7 @@ class Expansion:
                 part = self._chunk(X[start : start + step], finish, device, work)
                 with allocating:
                     if result is None:
-                        result = namespace(part).empty((rows, *part.shape[1:]), part.dtype)
+                        result = namespace(part).empty_like(part, shape=(rows, *part.shape[1:]))
                 result[start : start + step] = part
 
         hands: list[Any] = [range(i * step, rows, step * len(devices)) for i in range(len(devices))]

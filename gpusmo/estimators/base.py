@@ -210,7 +210,7 @@ class BaseSVM(KernelMachine):
         if training.classes is not None:
             self.classes_ = training.classes
         if training.class_weights is not None:
-            self.class_weight_ = training.class_weights[training.job.variant(cell)]
+            self.class_weight_ = training.class_weights[cell.variant]
         self.fit_report_ = fit_report(outcome, cell)
         self.fit_status_ = int(not self.fit_report_.converged)
 

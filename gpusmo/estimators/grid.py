@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy.sparse import csr_array, vstack
+from scipy.sparse import csr_array
 from sklearn.utils import _safe_indexing
 
 from gpusmo.estimators.base import BaseSVM, Samples, Training
@@ -17,8 +17,7 @@ from gpusmo.estimators.scoring import alike, score
 from gpusmo.inputs import located
 from gpusmo.jobs import Outcome
 from gpusmo.kernels.arrays import take_rows, to_host
-from gpusmo.kernels.problem import Floats, Ints, Kernel, Points
-from gpusmo.model import pair_weights, to_dual
+from gpusmo.kernels.problem import Floats, Ints, Kernel, Points, offsets_of, ranges
 from gpusmo.parallel import Engine, run
 from gpusmo.prediction import Expansion
 
@@ -184,16 +183,30 @@ class Validation:
         self, training: Training, outcome: Outcome, variant: int, test: Ints, X_test: Any
     ) -> Floats:
         """(stations, functions, test rows) one fold's decision values along the whole path."""
-        job, fits, sizes = training.job, outcome.fits, training.class_sizes
+        job, fits = training.job, outcome.fits
         problems = job.cell(0, variant).problems
         positions = job.positions(problems)
         if job.keep_decisions:
             return fits.decisions[:, None, positions][:, :, job.rows.argsort()[test]]
-        duals = (to_dual(station[positions], sizes) for station in fits.coefficients)
-        weights = csr_array(vstack([pair_weights(dual, sizes) for dual in duals]))
-        used = np.bincount(weights.indices, minlength=len(job.rows)).nonzero()[0]
+        coefficients = np.stack([station[positions] for station in fits.coefficients])
+        weights, used = _stacked(coefficients, *job.layout)
         support = Points(self.samples.X, job.rows[used], outcome.centre)
-        thresholds = fits.thresholds[:, problems].ravel()
-        stack = Expansion(support, job.kernel, weights[:, used], thresholds, outcome.precision)
+        thresholds = fits.thresholds[:, problems].T.ravel()
+        stack = Expansion(support, job.kernel, weights, thresholds, outcome.precision)
         values = stack.evaluate(X_test, lambda values: values.T, self.template._devices)
-        return to_host(values).T.reshape(len(job.path), -1, len(test))
+        return to_host(values).T.reshape(-1, len(job.path), len(test)).swapaxes(0, 1)
+
+
+def _stacked(coefficients: Floats, bounds: Ints, segments: Ints) -> tuple[csr_array, Ints]:
+    """(stations, positions) → each pair's weights at every station, and the rows that they use.
+
+    A pair's functions are neighbours, because they read much the same kernel values.
+    """
+    spans, stations = np.diff(bounds)[segments], len(coefficients)
+    entries = np.flatnonzero(coefficients != 0)
+    rows = ranges(bounds[segments].ravel(), spans.ravel())[entries % coefficients.shape[1]]
+    used = np.bincount(rows, minlength=bounds[-1]) > 0
+    starts = entries.searchsorted(offsets_of(np.tile(spans.sum(axis=1), stations)))
+    parts = (coefficients.take(entries), (used.cumsum() - 1)[rows], starts)
+    weights = csr_array(parts, shape=(len(starts) - 1, used.sum()))
+    return weights[np.arange(len(starts) - 1).reshape(stations, -1).T.ravel()], used.nonzero()[0]

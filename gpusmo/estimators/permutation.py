@@ -148,7 +148,8 @@ class _Test:
         outcomes = run(jobs, self.data, template._engine("permutations"))
         scores = np.empty(len(train))
         for (_, variants), outcome in zip(groups, outcomes, strict=True):
-            values = outcome.fits.decisions.reshape(len(variants), -1, train.shape[1])
+            by_pair = outcome.fits.decisions.reshape(-1, len(variants), train.shape[1])
+            values = by_pair.swapaxes(0, 1)
             present = emphasis[variants[0]].nonzero()[0]
             scores[variants] = self._score(values, present, targets[variants], test[variants])
         return scores, outcomes

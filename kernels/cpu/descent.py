@@ -272,7 +272,7 @@ class HostDescent:
         if self._whole or not self._widest_set:
             return False
         counts = self._measures[selection.CANDIDATES : selection.SUPPORT + 1, self._live]
-        if not strategy.takes_margin(self._widest_set, *counts.mean(axis=1)):
+        if not strategy.takes_margin(self._capacity, self._widest_set, *counts.mean(axis=1)):
             return False
         for problem in self._live.tolist():
             self._nearness.take_margin(problem, self._widest_set)

@@ -31,13 +31,13 @@ _USABLE = 0.97
 # Variables a wave without a cache. More spreads Python's cost; fewer stay in the CPU's cache.
 _WAVE_VARIABLES = 1 << 17
 
-# Problems up to this size are taken whole from the start.
+# Problems are taken whole from the start up to this size, times the number that share a block.
 _TINY_PROBLEM = 320
 # The largest problem to take whole, and the largest set of any other. Larger sets take fewer
 # rounds, but each step and each block costs more.
 _LARGEST_SET, LARGEST_PART = 2048, 1024
-# Where values are dear, a set of all the variables in play may be this large, if its block takes no
-# more than this share of the budget.
+# Where rows are read from memory, a set of all the variables in play may be this large, if its
+# block takes no more than this share of the budget.
 _WIDEST_SET, _WIDE_BUDGET = 10240, 1 / 16
 # It is taken once they are at most so many times the support: sooner, it draws in rows that are
 # dropped again. They must leave room in it for those that are about to join them.
@@ -72,7 +72,7 @@ def plan(
     wave = _wave(batch, itemsize, budget, problem_bytes, cached=dear and not whole)
     block_bytes = min(budget // 4, wave * (largest_set or working_set) ** 2 * itemsize)
     widest_set = largest_set
-    if dear and largest_set:
+    if (dear or in_memory) and largest_set:
         affordable = math.isqrt(int(_WIDE_BUDGET * budget) // itemsize)
         widest_set = min(variables, _WIDEST_SET, affordable)
         block_bytes = max(block_bytes, min(budget // 8, wave * widest_set**2 * itemsize))
@@ -86,6 +86,8 @@ def plan(
 def _starts_whole(values: Values, batch: Batch, variables: int) -> bool:
     """Whether problems that fit in a set should be taken whole at once."""
     if batch.base is not None and variables * values.cost <= _CHEAP_ROW:
+        return True
+    if variables * int(needs_own_block(batch.segments).sum()) <= _TINY_PROBLEM * len(batch):
         return True
     return int(np.count_nonzero(batch.beta != 0)) >= _WARM * batch.beta.size
 
@@ -126,9 +128,12 @@ def resized(capacity: int, largest: int, variables: int, moved: float, candidate
     return capacity
 
 
-def takes_margin(widest: int, candidates: float, support: float) -> bool:
-    """Whether the average problem's variables in play should all go into one set."""
-    return candidates <= min(_SETTLED * support, _IN_PLAY_SHARE * widest)
+def takes_margin(capacity: int, widest: int, candidates: float, support: float) -> bool:
+    """Whether the average problem's variables in play should all go into one set.
+
+    If they are few, the usual set holds them already.
+    """
+    return capacity / 2 < candidates <= min(_SETTLED * support, _IN_PLAY_SHARE * widest)
 
 
 def worth_keeping(values: Values, itemsize: int, uses: float, fresh: bool) -> bool:

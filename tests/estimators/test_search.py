@@ -97,6 +97,19 @@ def test_weights_reach_the_fits_and_the_scorer(name, target, weight):
     compare(name, X, target, search={"cv": 3}, fit={"sample_weight": weight})
 
 
+def test_the_folds_of_a_pair_share_its_kernel_values():
+    rows, classes = np.random.default_rng(0).normal(size=(1800, 4)), np.arange(1800) % 9
+    computed = []
+
+    def scorer(model, *_):
+        computed.append(model.fit_report_.kernel_values)
+        return 0.0
+
+    gpusmo.SVCCV(Cs=[1], gammas=[0.5], cv=5, scoring=scorer, refit=False).fit(rows, classes)
+    # Each of the 36 pairs has one block of 400 rows, however many folds there are.
+    assert max(computed) < 1.5 * 36 * 400**2
+
+
 def test_a_fold_that_lacks_a_class_is_a_smaller_model():
     order = np.argsort(y3, kind="stable")
     compare("SVC", X3[order], y3[order], search={"cv": KFold(3), "scoring": mean_value})
