@@ -306,7 +306,7 @@ def _solve_for_margin(solver: Solver, batch: Batch, tol: float) -> Answer:
     """
     steps = np.zeros(len(batch), np.int64)
     for _ in range(TIGHTENINGS + 1):
-        solution = solver.solve(batch)
+        solution = solver.solve(batch, steps)
         steps += solution.steps
         gap, margin = solution.gap, (solution.thresholds[:, 1] - solution.thresholds[:, 0]) / 2
         converged = solution.stop == Stop.CONVERGED

@@ -25,12 +25,13 @@ class Ledger:
         self._solved = self._support = 0
         self._earlier_objective = 0.0
 
-    def open(self, objective: Floats, support: int, floor: Floats) -> None:
+    def open(self, objective: Floats, support: int, floor: Floats, spent: Ints | int) -> None:
         """Start on a batch. A problem whose objective falls below `floor` is unbounded."""
         self.objective, self._floor = objective, floor
         self._support += support
         self.gap = np.zeros(len(objective))
         self.steps = np.zeros(len(objective), np.int64)
+        self._allowed = self.steps + self._max_steps - spent
         self.forgive()
 
     def forgive(self) -> None:
@@ -67,7 +68,7 @@ class Ledger:
             self._observer(Progress(rounds, gap, objective, self._support, self._solved))
 
     def steps_left(self, problems: Ints | slice) -> Ints:
-        return self._max_steps - self.steps[problems]
+        return self._allowed[problems] - self.steps[problems]
 
     def out_of_time(self) -> bool:
         return time.perf_counter() > self._deadline

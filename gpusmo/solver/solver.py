@@ -105,10 +105,11 @@ class Solver:
         everything = Lists.single(np.arange(size))
         return self._operator(np.float64).blocks(everything, size)[0]
 
-    def solve(self, batch: Batch) -> Solution:
+    def solve(self, batch: Batch, spent: Ints | int = 0) -> Solution:
+        """`spent` is the steps that each problem has taken before, and that its limit covers."""
         ledger = self._ledger
         settled = batch.outputs is not None and _largest(batch.beta) > 0
-        batch = self._prepare(batch)
+        batch = self._prepare(batch, spent)
         self._solves += 1
         pending, hopeful = np.ones((2, len(batch)), np.bool_)
         best_gap, best_objective = np.full((2, len(batch)), np.inf)
@@ -145,7 +146,7 @@ class Solver:
             batch.beta, batch.outputs, thresholds, gap, ledger.objective, ledger.steps, stop
         )
 
-    def _prepare(self, batch: Batch) -> Batch:
+    def _prepare(self, batch: Batch, spent: Ints | int) -> Batch:
         """A private copy of the batch, with finite bounds and outputs."""
         batch = copy.copy(batch)
         batch.beta = batch.beta.copy()
@@ -173,7 +174,7 @@ class Solver:
             batch.outputs = batch.outputs.copy()
         support = int(np.count_nonzero(batch.beta != 0))
         objective = Optimality(batch).objective if support else np.zeros(len(batch))
-        self._ledger.open(objective, support, floor)
+        self._ledger.open(objective, support, floor, spent)
         return batch
 
     @property
