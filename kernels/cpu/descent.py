@@ -111,6 +111,7 @@ class HostDescent:
         if len(self._live) == 1 or (
             self._whole and strategy.needs_own_block(self._batch.segments).sum() == 1
         ):
+            self._reserve(1, self._stride(self._live[:1]) ** 2)
             self._block = self._form_blocks(self._live[:1])
             self._block_is_whole = self._whole
 
@@ -137,9 +138,10 @@ class HostDescent:
             goals = np.minimum(goals, 0.85 * self._batch.tol)
             fresh = strategy.needs_own_block(self._batch.segments[live])
         owners, block_of = live[fresh], fresh.cumsum() - 1
-        size = int(self._sizes[live].max()) + 32
+        size = self._stride(live)
         block_bytes = size * size * np.dtype(self._gram.precision).itemsize
-        count = max(1, _PIECE_BYTES // block_bytes)
+        count = min(len(owners), max(1, _PIECE_BYTES // block_bytes))
+        pieces = -(-len(owners) // count)
 
         def work(piece: int) -> None:
             first = piece * count
@@ -148,8 +150,10 @@ class HostDescent:
             self._solve(live[own], blocks, block_of[own] - first, goals, limits)
 
         cost = size * size * (len(owners) * self._value_cost + len(live) * _STEP_COST)
-        most = self._block_budget // (count * block_bytes)
-        threads.each(work, -(-len(owners) // count), cost, most)
+        seats = min(pieces, max(1, self._block_budget // (count * block_bytes)))
+        seats = min(seats, threads.available()) if seats > 1 else 1
+        self._reserve(seats, count * size * size)
+        threads.each(work, pieces, cost, seats)
 
     def update(self) -> None:
         if self._whole:
@@ -202,10 +206,16 @@ class HostDescent:
     def _form_blocks(self, problems: Ints) -> Array:
         sizes = self._sizes[problems]
         members = self._members.take(ranges(problems * self._members.shape[1], sizes))
+        sets = Lists(self._rows_of(members), offsets_of(sizes))
+        return self._blocks_of(sets, self._stride(problems))
+
+    def _stride(self, problems: Ints) -> int:
+        """An odd number of vectors keeps a block's rows out of each other's cache sets."""
         lanes = pairs.WIDTH * REGISTER_BYTES // np.dtype(self._gram.precision).itemsize
-        # An odd number of vectors keeps a block's rows out of each other's cache sets.
-        stride = (-(-int(sizes.max()) // lanes) | 1) * lanes
-        return self._blocks_of(Lists(self._rows_of(members), offsets_of(sizes)), stride)
+        return (-(-int(self._sizes[problems].max()) // lanes) | 1) * lanes
+
+    def _reserve(self, seats: int, size: int) -> None:
+        """Told before so many threads each form up to `size` values of blocks at a time."""
 
     def _blocks_of(self, sets: Lists, stride: int) -> Array:
         return self._gram.blocks(sets, stride)

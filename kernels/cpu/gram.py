@@ -2,13 +2,12 @@
 
 import copy
 import math
-import threading
 from dataclasses import replace
 
 import numpy as np
 
 from gpusmo.kernels.cache import Directory
-from gpusmo.kernels.cpu import selection, strategy
+from gpusmo.kernels.cpu import selection, strategy, threads
 from gpusmo.kernels.cpu.descent import HostDescent
 from gpusmo.kernels.cpu.mixing import shared_product
 from gpusmo.kernels.cpu.recall import add_cached
@@ -40,15 +39,22 @@ class _Arena:
         self._precision, self._most = precision, most
         self._values = np.empty(0, precision)
         self.touched = 0
-        self._blocks: dict[int, Array] = {}
+        self._blocks, self._share = np.empty(0, precision), 0
+
+    def reserve(self, seats: int, size: int) -> None:
+        """Make room for so many threads to hold Gram blocks of up to `size` values each."""
+        if len(self._blocks) < seats * size:
+            self._blocks = np.empty(0, self._precision)
+            self._blocks = aligned(seats * (size + size // 4), self._precision)
+        # A share keeps its place while it can, so that the same pages serve again.
+        if not size <= self._share <= len(self._blocks) // seats:
+            self._share = len(self._blocks) // seats // 16 * 16
 
     def blocks(self, size: int) -> Array:
         """The calling thread's room for Gram blocks, in place of the last that it asked for."""
-        thread = threading.get_ident()
-        if len(self._blocks.get(thread, ())) < size:
-            self._blocks.pop(thread, None)
-            self._blocks[thread] = aligned(size + size // 2, self._precision)
-        return self._blocks[thread][:size]
+        start = (threads.seat() or 0) * self._share
+        assert size <= self._share <= len(self._blocks) - start
+        return self._blocks[start : start + size]
 
     def trim(self, budget: int) -> None:
         """Give back the cache's room, if it is more than these bytes."""
@@ -193,6 +199,9 @@ class _CpuDescent(HostDescent):
             goals = np.maximum(goals, _ADMITTING_SHARE * self._measures[selection.GAP])
         self._admitted = 0.0
         super().step(goals, limits)
+
+    def _reserve(self, seats: int, size: int) -> None:
+        self._gram.arena.reserve(seats, size)
 
     def _blocks_of(self, sets: Lists, stride: int) -> Array:
         if self._reuse and len(sets.sizes) == 1:

@@ -1,6 +1,6 @@
 """The CPU's cost model: the size of working sets and waves, and whether to keep kernel values.
 
-It does not read the number of threads, so results do not depend on that.
+It does not read the number of threads, so for a given budget results do not depend on that.
 """
 
 import math

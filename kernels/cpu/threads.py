@@ -57,10 +57,15 @@ def thread_count() -> int:
 
 def available() -> int:
     """The threads that a call to `share` may use: one, inside another."""
-    if getattr(_local, "sharing", False):
+    if seat() is not None:
         return 1
     crew = getattr(_local, "crew", None)
     return max(1, crew.size // len(crew.members)) if crew else thread_count()
+
+
+def seat() -> int | None:
+    """This thread's number among those that share the job in hand, if it is in one."""
+    return getattr(_local, "seat", None)
 
 
 class Crew:
@@ -98,21 +103,21 @@ def share(work: Callable[[Ints], None], items: int, cost: float, most: int | Non
         if threads == 1:
             work(queue)
             continue
-        helpers = [_pool().submit(_take_part, work, queue) for _ in range(threads - 1)]
+        helpers = [_pool().submit(_take_part, work, queue, k) for k in range(1, threads)]
         try:
-            _take_part(work, queue)
+            _take_part(work, queue, 0)
         finally:
             for helper in helpers:
                 if not helper.cancel():
                     helper.result()
 
 
-def _take_part(work: Callable[[Ints], None], queue: Ints) -> None:
-    _local.sharing = True
+def _take_part(work: Callable[[Ints], None], queue: Ints, place: int) -> None:
+    _local.seat = place
     try:
         work(queue)
     finally:
-        _local.sharing = False
+        _local.seat = None
 
 
 def by_problem(kernel: Callable[..., None], cost: float, offsets: Ints, *arguments: Any) -> None:

@@ -1,5 +1,7 @@
 """Each of the CPU's strategies reaches a true gap, and the checks around them do their job."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -7,7 +9,7 @@ from sklearn.exceptions import ConvergenceWarning
 from threadpoolctl import threadpool_limits
 
 import gpusmo
-from gpusmo.kernels.cpu import descent, gram, values
+from gpusmo.kernels.cpu import descent, gram, threads, values
 from gpusmo.solver import centre_of, memory_budget, rounds
 from tests.estimators import support
 
@@ -100,6 +102,20 @@ def test_very_dear_values_are_read_from_the_cache_both_ways(name, megabytes):
     model = getattr(gpusmo, name)(**options).fit(X, target)
     assert gap_of(model, X, target) <= 1.1e-3
     assert megabytes < 200 or model.fit_report_.kernel_values < 0.75 * len(X) ** 2
+
+
+def test_the_blocks_of_many_threads_stay_within_the_budget(monkeypatch):
+    X, _ = noisy(2500, 100)
+    labels = X[:, :24] + 0.5 * noisy(2500, 24, seed=1)[0] > 0
+    rooms = calls_to(monkeypatch, gram._Arena, "blocks")
+    monkeypatch.setattr(threads, "thread_count", lambda: 16)
+    with ThreadPoolExecutor(16) as pool:
+        monkeypatch.setattr(threads, "_pool", lambda: pool)
+        gpusmo.OneVsRestSVC(gamma=0.01, cache_size=200).fit(X, labels)
+    # Threads take their rooms from one array, which is replaced only by a larger one.
+    sizes = [size for _, size in dict.fromkeys((id(r.base), r.base.nbytes) for r in rooms)]
+    assert sizes == sorted(set(sizes))
+    assert 10 << 20 < sizes[-1] < 64 << 20
 
 
 def test_a_cached_row_is_computed_once():

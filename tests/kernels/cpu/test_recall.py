@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from threadpoolctl import threadpool_limits
 
+from gpusmo.kernels.cpu import threads
 from gpusmo.kernels.cpu.recall import add_cached
 from gpusmo.kernels.problem import Batch, offsets_of
 
@@ -15,7 +15,7 @@ SLOTS = 40
 @pytest.mark.parametrize(
     "segments", [[[0]], [[3], [3], [3]], [[0, 1], [0, 1], [0, 3], [2, 3]]], ids=str
 )
-def test_cached_rows_are_added_to_their_spans(segments, requests, precision):
+def test_cached_rows_are_added_to_their_spans(segments, requests, precision, monkeypatch):
     random, widths = np.random.default_rng(0), np.array([777, 3, 64, 5001])
     unused = np.zeros((1, 0))
     batch = Batch(offsets_of(widths), np.array(segments), *[unused] * 4, np.ones(len(segments)))
@@ -28,8 +28,9 @@ def test_cached_rows_are_added_to_their_spans(segments, requests, precision):
     expected, outputs, alone = np.ones((3, starts[-1]))
     for span, place, width, weight in zip(spans, places, widths[own], weights, strict=True):
         expected[starts[span] : starts[span + 1]] += weight * cache[place : place + width]
+    monkeypatch.setattr(threads, "thread_count", lambda: 8)
     add_cached(cache, batch, spans, places, weights, outputs)
     np.testing.assert_allclose(outputs, expected, atol=1e-4 if precision is np.float32 else 1e-11)
-    with threadpool_limits(1):
-        add_cached(cache, batch, spans, places, weights, alone)
+    monkeypatch.setattr(threads, "thread_count", lambda: 1)
+    add_cached(cache, batch, spans, places, weights, alone)
     np.testing.assert_array_equal(alone, outputs)
