@@ -32,7 +32,7 @@ def main_cases(run: Run) -> Iterator[Table]:
 
 
 def untuned(run: Run) -> Iterator[Table]:
-    """The same, on cases that nothing was tuned to."""
+    """The same, on further cases that are kept out of tuning where possible."""
     names = run.case or (cases.UNTUNED if run.data else ["embeddings-768"])
     return _compare(run, map(run.load, list(names)[: 2 if run.quick else None]), "Untuned cases")
 
