@@ -77,11 +77,20 @@ class Job:
         return np.array([0, len(self.rows)]), np.zeros((pairs, 1), np.int64)
 
     @cached_property
+    def spans(self) -> Ints:
+        """(Q, 1 or 2) the number of rows in each of a pair's segments."""
+        bounds, segments = self.layout
+        return bounds[segments + 1] - bounds[segments]
+
+    def rows_of(self, pairs: Ints | slice) -> Ints:
+        """The places in `rows` that these pairs cover, end to end."""
+        bounds, segments = self.layout
+        return ranges(bounds[segments[pairs]].ravel(), self.spans[pairs].ravel())
+
+    @cached_property
     def offsets(self) -> Ints:
         """(P + 1,) each problem's first position. Problem q·V + v is pair q of variant v."""
-        bounds, segments = self.layout
-        sizes = (bounds[segments + 1] - bounds[segments]).sum(axis=1)
-        return offsets_of(sizes.repeat(len(self.weights)))
+        return offsets_of(self.spans.sum(axis=1).repeat(len(self.weights)))
 
     def cell(self, station: int, variant: int) -> Cell:
         return Cell(station, slice(variant, len(self), len(self.weights)))
@@ -99,11 +108,7 @@ class Job:
         segments = segments[pair]
         offsets = self.offsets[first : last + 1] - self.offsets[first]
         sizes = offsets[1:] - offsets[:-1]
-        starts = bounds[segments]
-        cells = (
-            variant.repeat(sizes),
-            ranges(starts.ravel(), (bounds[segments + 1] - starts).ravel()),
-        )
+        cells = variant.repeat(sizes), self.rows_of(pair)
         targets, weights, folds = self.targets[cells], self.weights[cells], None
         if self.classes is None:
             emphasis = np.ones(len(weights))

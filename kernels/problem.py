@@ -61,6 +61,13 @@ def ranges(starts: Ints, sizes: Ints) -> Ints:
     return result
 
 
+def distinct(rows: Ints) -> tuple[Ints, Ints]:
+    """The rows that occur, and by row its place among them."""
+    present = np.zeros(rows.max(initial=0) + 1, np.bool_)
+    present[rows] = True
+    return present.nonzero()[0], present.cumsum() - 1
+
+
 @dataclass(frozen=True)
 class Kernel:
     """A kernel function. `name` is a key of FORMULAS, "precomputed" or "callable"."""

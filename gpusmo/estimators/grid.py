@@ -15,9 +15,9 @@ from gpusmo.estimators.base import BaseSVM, Samples, Training
 from gpusmo.estimators.classifiers import BaseSVC
 from gpusmo.estimators.scoring import alike, score
 from gpusmo.inputs import located
-from gpusmo.jobs import Outcome
+from gpusmo.jobs import Job, Outcome
 from gpusmo.kernels.arrays import take_rows, to_host
-from gpusmo.kernels.problem import Floats, Ints, Kernel, Points, offsets_of, ranges
+from gpusmo.kernels.problem import Floats, Ints, Kernel, Points, distinct, offsets_of
 from gpusmo.parallel import Engine, run
 from gpusmo.prediction import Expansion
 
@@ -189,7 +189,7 @@ class Validation:
         if job.keep_decisions:
             return fits.decisions[:, None, positions][:, :, job.rows.argsort()[test]]
         coefficients = np.stack([station[positions] for station in fits.coefficients])
-        weights, used = _stacked(coefficients, *job.layout)
+        weights, used = _stacked(coefficients, job)
         support = Points(self.samples.X, job.rows[used], outcome.centre)
         thresholds = fits.thresholds[:, problems].T.ravel()
         stack = Expansion(support, job.kernel, weights, thresholds, outcome.precision)
@@ -197,16 +197,16 @@ class Validation:
         return to_host(values).T.reshape(-1, len(job.path), len(test)).swapaxes(0, 1)
 
 
-def _stacked(coefficients: Floats, bounds: Ints, segments: Ints) -> tuple[csr_array, Ints]:
+def _stacked(coefficients: Floats, job: Job) -> tuple[csr_array, Ints]:
     """(stations, positions) → each pair's weights at every station, and the rows that they use.
 
     A pair's functions are neighbours, because they read much the same kernel values.
     """
-    spans, stations = np.diff(bounds)[segments], len(coefficients)
+    stations, positions = coefficients.shape
     entries = np.flatnonzero(coefficients != 0)
-    rows = ranges(bounds[segments].ravel(), spans.ravel())[entries % coefficients.shape[1]]
-    used = np.bincount(rows, minlength=bounds[-1]) > 0
-    starts = entries.searchsorted(offsets_of(np.tile(spans.sum(axis=1), stations)))
-    parts = (coefficients.take(entries), (used.cumsum() - 1)[rows], starts)
-    weights = csr_array(parts, shape=(len(starts) - 1, used.sum()))
-    return weights[np.arange(len(starts) - 1).reshape(stations, -1).T.ravel()], used.nonzero()[0]
+    rows = job.rows_of(slice(None))[entries % positions]
+    used, column_of = distinct(rows)
+    starts = entries.searchsorted(offsets_of(np.tile(job.spans.sum(axis=1), stations)))
+    parts = (coefficients.take(entries), column_of[rows], starts)
+    weights = csr_array(parts, shape=(len(starts) - 1, len(used)))
+    return weights[np.arange(len(starts) - 1).reshape(stations, -1).T.ravel()], used

@@ -31,7 +31,7 @@ class Ledger:
         self._support += support
         self.gap = np.zeros(len(objective))
         self.steps = np.zeros(len(objective), np.int64)
-        self._allowed = self.steps + self._max_steps - spent
+        self._allowed = np.full(len(objective), self._max_steps) - spent
         self.forgive()
 
     def forgive(self) -> None:

@@ -150,8 +150,9 @@ class HostDescent:
             self._solve(live[own], blocks, block_of[own] - first, goals, limits)
 
         cost = size * size * (len(owners) * self._value_cost + len(live) * _STEP_COST)
-        seats = min(pieces, max(1, self._block_budget // (count * block_bytes)))
-        seats = min(seats, threads.available()) if seats > 1 else 1
+        seats = max(
+            1, min(pieces, threads.available(), self._block_budget // (count * block_bytes))
+        )
         self._reserve(seats, count * size * size)
         threads.each(work, pieces, cost, seats)
 

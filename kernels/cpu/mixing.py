@@ -9,7 +9,7 @@ from gpusmo.kernels.cpu.compiler import kernel
 from gpusmo.kernels.cpu.lanes import add_to, at, count_of, load, store, zeros
 from gpusmo.kernels.cpu.tiles import TILE
 from gpusmo.kernels.cpu.values import FeatureValues, aligned
-from gpusmo.kernels.problem import Array, Floats, Ints, Lists
+from gpusmo.kernels.problem import Array, Floats, Ints, Lists, distinct
 
 # Nanoseconds to write a float32 value where it would have been summed, and to add it to one sum.
 _WRITE_COST, _MIX_COST = 0.25, 0.12
@@ -50,20 +50,13 @@ def shared_product(
     Folds, and labels over the same data, move much the same rows.
     """
     apart = values.sum_cost * float(targets.sizes @ sources.sizes)
-    (across, target_of), (down, source_of) = (_distinct(x.rows) for x in (targets, sources))
+    (across, target_of), (down, source_of) = (distinct(x.rows) for x in (targets, sources))
     together = len(down) * (values.cost + _WRITE_COST) + _MIX_COST * len(sources.rows)
     if len(across) * together >= apart:
         return None
     parts = (weights.astype(values.precision), source_of[sources.rows], sources.offsets)
     sums = mix(values, parts, down, across)
     return sums[np.arange(len(sums)).repeat(targets.sizes), target_of[targets.rows]]
-
-
-def _distinct(rows: Ints) -> tuple[Ints, Array]:
-    """The rows that occur, and by row its place among them."""
-    present = np.zeros(rows.max(initial=0) + 1, np.bool_)
-    present[rows] = True
-    return present.nonzero()[0], present.cumsum() - 1
 
 
 @kernel
