@@ -102,3 +102,10 @@ def test_a_test_on_a_gpu_gives_the_same_results(cuda):
         return module.SVR(gamma=0.01, tol=1e-6, **({"device": "cuda"} if module is gpusmo else {}))
 
     compare(make, WIDE[:16], z[:16], n_permutations=2, cv=2)
+
+
+def test_a_test_of_several_classes_on_a_gpu_gives_the_same_results(cuda):
+    def make(module):
+        return module.SVC(C=10, tol=1e-6, **({"device": "cuda"} if module is gpusmo else {}))
+
+    compare(make, X[:20], UNEVEN[:20], n_permutations=2, cv=2)

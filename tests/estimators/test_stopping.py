@@ -33,13 +33,14 @@ def test_max_iter_warns_and_leaves_a_usable_model(name, device):
     assert np.isfinite(values(model, X)).all()
 
 
-def test_max_iter_covers_the_further_solves_of_a_narrow_margin():
+def test_max_iter_covers_the_further_solves_of_a_narrow_margin(device):
     random = np.random.default_rng(0)
     rows = random.normal(size=(300, 4))
     classes = rows[:, 0] + random.normal(size=300) > 0
-    limit = int(0.9 * gpusmo.NuSVC(nu=0.3).fit(rows, classes).n_iter_[0])
+    model = gpusmo.NuSVC(nu=0.3, device=device)
+    limit = int(0.9 * model.fit(rows, classes).n_iter_[0])
     with pytest.warns(ConvergenceWarning, match="max_iter"):
-        assert gpusmo.NuSVC(nu=0.3, max_iter=limit).fit(rows, classes).n_iter_[0] == limit
+        assert model.set_params(max_iter=limit).fit(rows, classes).n_iter_[0] == limit
 
 
 def test_the_warning_gives_the_true_gap_and_points_at_the_caller():
