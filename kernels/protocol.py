@@ -10,7 +10,6 @@ from typing import NamedTuple, Protocol
 
 from scipy.sparse import csr_array
 
-from gpusmo.kernels.cache import CachedRows, RowCache
 from gpusmo.kernels.problem import (
     Array,
     Batch,
@@ -64,6 +63,15 @@ class DeviceCosts(NamedTuple):
     least_length: float  # the share of their moves that local sets must keep to be worth a round
     shards: int = 0  # where the rows are in shards, their number
     exchange: float = 0.0  # to send them tasks, and hear the results
+
+
+class CachedRows(NamedTuple):
+    """What the row cache has of some sets. K[i, j] is values[starts[i, sides[j]] + columns[j]]."""
+
+    values: Array  # flat, on the device
+    starts: Ints  # (M, segments a problem) each member's cached rows, or −1
+    sides: Ints  # (M,) which of its problem's segments a member is in
+    columns: Ints  # (M,) its place there
 
 
 class Values:
@@ -132,12 +140,6 @@ class Gradient(Protocol):
         among those that can fall. A problem's k-th position is in bucket k mod `buckets`.
         """
 
-    def add_cached(self, cache: RowCache, spans: Ints, places: Ints, weights: Floats) -> None:
-        """Add weights[r]·cache.values[places[r]:] to the change of span spans[r].
-
-        A span is one problem's part of one segment, and the spans come in order.
-        """
-
     def advance(self, lengths: Floats) -> None:
         """Add each problem's change, times its length, to the outputs."""
 
@@ -182,11 +184,11 @@ class Backend(Protocol):
         these rows will be solved, so that all that needs can be compiled at once.
         """
 
-    def matrix(self, values: Array, size: int) -> Values:
-        """The values of a size × size matrix that lies flat on the device."""
+    def stored(self, values: Array, stride: int, precision: Precision) -> Values:
+        """The values that a flat array on the device holds: K[s, t] is values[s·stride + t]."""
 
     def solve_sets(
-        self, values: Values, sets: WorkingSets, room: int, cached: CachedRows | None
+        self, values: Values, sets: WorkingSets, room: int, cached: CachedRows | None = None
     ) -> Ints:
         """Take pair steps on each set, and return their numbers. Blocks may take `room` bytes."""
 

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpusmo.kernels.cache import Directory, RowCache
 from gpusmo.kernels.host import interrupts, sets as passes
 from gpusmo.kernels.host.threads import by_problem
 from gpusmo.kernels.problem import (
@@ -21,11 +20,13 @@ from gpusmo.kernels.problem import (
     offsets_of,
     ranges,
 )
-from gpusmo.solver.gram import Gram
+from gpusmo.kernels.protocol import CachedRows
+from gpusmo.solver.cache import Directory
+from gpusmo.solver.gram import Gram, RowCache
 from gpusmo.solver.memory import Budget
 from gpusmo.solver.newton import newton_steps
 from gpusmo.solver.optimality import Optimality
-from gpusmo.solver.plan import Plan, holds_all, starts_block
+from gpusmo.solver.plan import Plan, starts_block
 from gpusmo.solver.working_sets import Members
 
 # Nanoseconds a variable of the host's work to start a descent.
@@ -34,8 +35,6 @@ _RESTART_COST = 40.0
 _TELLING = 0.12
 # The share of the matrix, so foretold, from which it is quicker to compute half and mirror it.
 _CROWDED = 0.7
-# The same in the first rounds, which foretell too much.
-_CROWDED_EARLY = 0.88
 
 
 def restart_cost(gram: Gram, batch: Batch) -> float:
@@ -97,7 +96,8 @@ class Descent:
         if self._rule == "newton":
             steps = self._newton(sets)
         else:
-            steps = self._gram.solve_sets(sets, self._plan.block_bytes)
+            cached = None if whole else self._cached(members, sets.rows)
+            steps = self._gram.solve_sets(sets, self._plan.block_bytes, cached)
         by_problem(passes.balance_moves, 2.0, members.offsets, table)
         return Proposal(members, positions, table, steps)
 
@@ -137,20 +137,28 @@ class Descent:
         sums = np.add.reduceat(table[MOVE] * slopes, members.offsets[:-1])
         return lengths / 2 * np.bincount(members.owners, sums, len(batch))
 
-    def is_crowded(self, kkt: Optimality, early: bool) -> bool:
+    def is_crowded(self, kkt: Optimality) -> bool:
         """Whether the cache is set to hold so much of the matrix that symmetry would save more."""
         if self._gram.cache is None:
             return False
         rows = kkt.movable.sum() / len(self._batch.beta)
         support, active = kkt.support.sum() / rows, kkt.active.sum() / rows
-        crowded = _CROWDED_EARLY if early else _CROWDED
-        return bool(_TELLING < support < 3 * _TELLING and active > crowded)
+        return bool(_TELLING < support < 3 * _TELLING and active > _CROWDED)
 
     def follow(self, lag: Floats) -> None:
         """Add K·lag to the outputs."""
         sources = lag != 0
         self._add(self._batch.lists(sources), lag[sources])
         self.gradient.advance(np.ones(len(self._batch)))
+
+    def _cached(self, members: Members, rows: Ints) -> CachedRows | None:
+        batch, cache = self._batch, self._cache
+        if cache is None or not cache.directory.filled:
+            return None
+        segments = batch.segments.repeat(np.diff(members.spans), axis=0)
+        own = batch.bounds.searchsorted(rows, "right") - 1
+        starts, sides = cache.directory.find(rows[:, None], segments), segments == own[:, None]
+        return CachedRows(cache.values, starts, sides.argmax(axis=1), rows - batch.bounds[own])
 
     def _newton(self, sets: WorkingSets) -> Ints:
         steps = []
@@ -174,6 +182,12 @@ class Descent:
         return Lists(self._targets.rows, offsets_of(self._batch.spans.ravel()))
 
     @functools.cached_property
+    def _columns(self) -> Lists:
+        """The same again, by their places in their segments' cached rows."""
+        widths = self._batch.spans.ravel()
+        return Lists(ranges(0 * widths, widths), offsets_of(widths))
+
+    @functools.cached_property
     def _segments(self) -> Lists:
         return self._gram.lists(Lists(np.arange(self._gram.size), self._batch.bounds))
 
@@ -186,14 +200,8 @@ class Descent:
         gram.release()
         if not budget:
             return None
-        segments = (
-            np.arange(len(batch.bounds) - 1)
-            if holds_all(batch, budget, gram.itemsize)
-            else batch.segments
-        )
-        return gram.open_cache(
-            Directory(gram.size, batch.bounds, segments, budget, gram.itemsize), budget
-        )
+        directory = Directory(gram.size, batch.bounds, batch.segments, budget, gram.itemsize)
+        return gram.open_cache(directory, budget)
 
     def _add(self, sources: Lists, weights: Floats) -> None:
         """change += K[:, sources]·weights, with a list of sources a problem.
@@ -207,11 +215,9 @@ class Descent:
             return
         directory, widths, each = cache.directory, batch.spans.ravel(), batch.segments.shape[1]
         asked = sources.sizes.repeat(each)
-        requests = ranges(sources.offsets[:-1].repeat(each), asked)
-        spans = np.arange(len(widths)).repeat(asked)
-        rows = sources.rows[requests]
-        weights = weights[requests]
-        segments = batch.segments.take(spans)
+        order, spans = ranges(sources.offsets[:-1].repeat(each), asked), np.arange(len(widths))
+        requests, spans = Lists(sources.rows[order], offsets_of(asked)), spans.repeat(asked)
+        rows, weights, segments = requests.rows, weights[order], batch.segments.take(spans)
         directory.ration(len(rows), self._grant)
         places, missing = directory.assign(rows, segments)
         if len(missing):
@@ -219,17 +225,17 @@ class Descent:
             new = Lists(gram.mapped(rows[missing]), offsets_of(sizes))
             values.write(self._segments, new, places[missing], cache.values)
         lost = widths[spans[missing]].sum() if directory.filled > 0.9 * directory.size else 0
-        if not (held := places >= 0).all():
-            unheld = Lists(
-                gram.mapped(rows[~held]), spans[~held].searchsorted(np.arange(len(widths) + 1))
-            )
-            values.add(self._spans, unheld, weights[~held], self.gradient.change)
-            spans = spans[held]
-            places = places[held]
-            weights = weights[held]
-            lost = lost + unheld.sizes @ widths
-        self.gradient.add_cached(cache, spans, places, weights)
-
+        if len(unheld := (places < 0).nonzero()[0]):
+            rest = gram.lists(requests.at(unheld))
+            values.add(self._spans, rest, weights[unheld], self.gradient.change)
+            lost = lost + rest.sizes @ widths
+        held, stored = (
+            (places >= 0).nonzero()[0],
+            gram.backend.stored(cache.values, 1, gram.precision),
+        )
+        stored.add(
+            self._columns, requests.at(held, places[held]), weights[held], self.gradient.change
+        )
         # Shrinking would save reads, and the values that the cache has no room to keep. It would
         # cost what the cache holds.
         reading = gram.backend.costs.read * gram.itemsize * float(asked @ widths)

@@ -3,11 +3,12 @@
 import copy
 import functools
 import math
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import lapack
 
-from gpusmo.kernels.cache import CachedRows, Directory, RowCache
+from gpusmo.kernels.arrays import to_host
 from gpusmo.kernels.problem import (
     Array,
     Batch,
@@ -20,7 +21,8 @@ from gpusmo.kernels.problem import (
     Precision,
     WorkingSets,
 )
-from gpusmo.kernels.protocol import Backend, Values
+from gpusmo.kernels.protocol import Backend, CachedRows, Values
+from gpusmo.solver.cache import Directory
 from gpusmo.solver.locality import localised
 from gpusmo.solver.memory import Budget
 from gpusmo.solver.newton import FEW_FREE
@@ -29,6 +31,11 @@ from gpusmo.solver.newton import FEW_FREE
 _LANDMARKS = 32
 # Pivots below this share of the largest value do not count towards a rank. float32 could make them.
 _RANK_FLOOR = 3e-6
+
+
+class RowCache(NamedTuple):
+    directory: Directory
+    values: Array  # flat, on the device
 
 
 class _Source:
@@ -90,7 +97,7 @@ class Gram:
         if (matrix := budget.claim(self.size**2, self.precision)) is not None:
             rows = Lists.single(self.mapped(np.arange(self.size)))
             self.values.write(rows, rows, np.arange(self.size) * self.size, matrix)
-            self.values, self._order = self.backend.matrix(matrix, self.size), None
+            self.values, self._order = self.backend.stored(matrix, self.size, self.precision), None
 
     def mapped(self, rows: Ints) -> Ints:
         """The same rows, in the numbering of `values`."""
@@ -158,9 +165,8 @@ class Gram:
         self.values.write(members, members, np.arange(len(rows)) * len(rows), out)
         return self.backend.fetch(out).reshape(len(rows), -1)
 
-    def solve_sets(self, sets: WorkingSets, room: int) -> Ints:
+    def solve_sets(self, sets: WorkingSets, room: int, cached: CachedRows | None) -> Ints:
         """The back end's pair steps on sets of this operator's rows."""
-        cached = CachedRows(self.cache, sets.rows) if self.cache and not sets.whole else None
         mapped = sets._replace(rows=self.mapped(sets.rows))
         return self.backend.solve_sets(self.values, mapped, room, cached)
 
@@ -194,6 +200,7 @@ def load_gram(
     """The operator of some points. Its products take at most `room` bytes of scratch."""
     values = backend.values(points, kernel, precision, room, solving)
     if kernel.name == "precomputed":
+        values.norms = np.abs(to_host(points.data.diagonal()), dtype=np.float64)
         return Gram(backend, values, len(points.data)).subset(points.rows)
     if not backend.costs.shards:  # or else each shard skips its own terms
         values = localised(values, points, kernel)

@@ -29,9 +29,6 @@ _EXCHANGED_SET = 4096
 TINY_PROBLEM = 320
 # Or if this share of their variables is not zero.
 _WARM = 0.2
-# Or if their outputs must be brought up to date, which a block does for free, and a row of one
-# costs at most so many pair steps.
-_CHEAP_ROW = 5
 # How often a row that is needed once is needed in all, by each problem that has it.
 _USES = 3
 # The share of a problem's rows that its cache should hold: about the support's, when it matters.
@@ -60,16 +57,12 @@ class Plan:
     completable: bool = False  # whether that may yet turn out to pay
     sparing: bool = False  # whether a row is so expensive that only the worst violators may move
     screens: bool = False  # whether rough values, if there are any, would repay a second descent
-    low_rank: bool = False  # whether the kernel is known to be so
 
 
 def plan_for(
-    gram: Gram, batch: Batch, working_set: int | None, memory: Budget, stale: bool, crowded: bool
+    gram: Gram, batch: Batch, working_set: int | None, memory: Budget, crowded: bool
 ) -> Plan:
-    """`working_set` is the user's size, and `stale` says that the outputs lag behind β.
-
-    `crowded` says that most rows' kernel values will be needed.
-    """
+    """`working_set` is the user's size. `crowded` says that most kernel values will be needed."""
     device, costs, itemsize = gram.backend.costs, gram.values.costs, gram.itemsize
     size, budget = int(batch.sizes.max()), memory.total
     variables, read = size * len(batch.beta), device.read * itemsize
@@ -90,8 +83,7 @@ def plan_for(
             first = max(usual, min(first, _EXCHANGED_SET))
             usual = min(first, device.largest_sets[itemsize])
             largest = max(largest, usual)
-        cheap = stale and variables * costs.stored <= _CHEAP_ROW * device.step
-        if variables <= min(largest, _COMPUTED_SET) and (cheap or _starts_whole(batch, variables)):
+        if variables <= min(largest, _COMPUTED_SET) and _starts_whole(batch, variables):
             first = variables
     else:
         first = usual = min(working_set, device.largest_sets[itemsize])

@@ -55,9 +55,9 @@ class Method:
     crowded: bool = False  # whether most rows' kernel values will be needed
     partial: bool = False  # whether the batch has only some of its problems' rows
 
-    def plan(self, gram: Gram, batch: Batch, stale: bool = False) -> Plan:
+    def plan(self, gram: Gram, batch: Batch) -> Plan:
         if self.rule != "newton":
-            return plan_for(gram, batch, self.working_set, self.budget, stale, self.crowded)
+            return plan_for(gram, batch, self.working_set, self.budget, self.crowded)
         # A block and its factor take at most half the budget.
         size = max(
             32,
@@ -66,7 +66,7 @@ class Method:
             ),
         )
         if not gram.is_full_rank:
-            return Plan(size, size, 0, len(batch), 0, low_rank=True)
+            return Plan(size, size, 0, len(batch), 0)
         return Plan(min(size, _FIRST_BULK_SET), min(size, _BULK_SET // 2), size, len(batch), 0)
 
 
@@ -89,10 +89,10 @@ def descend(
             return
         method, lag = replace(method, settled=True), None
     while True:
-        plan = method.plan(gram, batch, lag is not None)
+        plan = method.plan(gram, batch)
         if plan.resident:
             make_resident(gram, method, statistics)
-            plan = method.plan(gram, batch, lag is not None)
+            plan = method.plan(gram, batch)
         if method.settled and not plan.cache_bytes and _may_shrink(batch, plan, method):
             # The outputs, even those of a nearby solution, tell which rows will matter.
             kkt = Optimality(batch)
@@ -169,7 +169,7 @@ def _take_rounds(
         live = monitor.review(kkt) if lag is None else np.ones(len(batch), np.bool_)
         if not live.any():
             return kkt, live, False
-        if plan.completable and descent.is_crowded(kkt, selector.early):
+        if plan.completable and descent.is_crowded(kkt):
             return kkt, live, True
         if _may_shrink(batch, plan, method) and not selector.whole:
             share = _saved_share(batch, kkt, live)

@@ -340,10 +340,10 @@ class Solver:
         method = Method(rule, settings.working_set_size, self._budget, settings.shrinking, settled)
         while len(waiting):
             try:
-                plan = method.plan(self._current, batch, lag is not None)
+                plan = method.plan(self._current, batch)
                 if plan.resident and len(batch) > plan.sub_batch:
                     make_resident(self._current, method, self._statistics)
-                    plan = method.plan(self._current, batch, lag is not None)
+                    plan = method.plan(self._current, batch)
                 rough = None if method.settled or newton else self._rough_operator(plan)
                 while len(waiting):
                     late |= self._run(batch, goals, waiting[: plan.sub_batch], method, lag, rough)

@@ -49,9 +49,6 @@ _MOST_SAMPLED = 1 << 21
 _GROWTH = 1.4
 # A problem that fits in a set is taken whole once this share of its variables is active.
 _CROWDED = 0.3
-# The same in the first rounds if rows are expensive, since most early violators never move.
-_CROWDED_EARLY = 0.6
-_EARLY_ROUNDS = 3
 
 
 class Members(NamedTuple):
@@ -82,22 +79,16 @@ class Selector:
         self._must_scan, self._idle = False, 0
 
     @property
-    def early(self) -> bool:
-        """Whether it is too soon for the active variables to tell how large the support will be."""
-        return self._round < _EARLY_ROUNDS
-
-    @property
     def whole(self) -> bool:
         """Whether each problem is its own working set, as it is from then on."""
         return self._variables <= self._size
 
     def choose(self, kkt: Optimality, live: Flags, gradient: Gradient) -> Members:
         plan, turn, count = self._plan, self._round, np.count_nonzero(live)
-        crowded = _CROWDED_EARLY if plan.sparing and self.early else _CROWDED
         self._round += 1
         active, support = float(kkt.active @ live) / count, float(kkt.support @ live) / count
         fits = self._variables <= min(plan.largest_set, 2 * plan.usual_set)
-        if fits and turn and active >= crowded * self._variables:
+        if fits and turn and active >= _CROWDED * self._variables:
             self._size = self._variables
         if self.whole:
             return whole_problems(self._batch, live)
@@ -119,7 +110,7 @@ class Selector:
             if active <= _NEARLY * most:
                 return _one_each(*kkt.nearest_variables(np.minimum(counts, most)), "active")
         thinning = min(active / (_CANDIDATES_PER_SLOT * self._size), _MOST_THINNING)
-        if plan.low_rank or self._idle >= _IDLE_ROUNDS:
+        if self._idle >= _IDLE_ROUNDS:
             thinning = min(active / _SAMPLED_PER_SLOT, _MOST_SAMPLED) / self._size
         elif plan.sparing and plan.cache_bytes:
             thinning = 1  # a mild violator is likelier to end at zero, and waste its cached row

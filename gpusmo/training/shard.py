@@ -183,4 +183,4 @@ class Shard:
         if largest > backend.costs.largest_sets[np.dtype(self._recipe.precision).itemsize]:
             backend = backend_for("cpu", None, 0)
         values = self._recipe.values(backend, vectors, self._scratch)
-        return sets.table[CHANGE:], backend.solve_sets(values, sets, self._scratch, None)
+        return sets.table[CHANGE:], backend.solve_sets(values, sets, self._scratch)

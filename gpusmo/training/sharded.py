@@ -17,7 +17,6 @@ import numpy as np
 from gpusmo.data.devices import backend_for
 from gpusmo.data.inputs import row_bytes
 from gpusmo.kernels.arrays import sample_of, take_rows
-from gpusmo.kernels.cache import CachedRows
 from gpusmo.kernels.maths import SKETCH_WIDTH
 from gpusmo.kernels.problem import (
     CHANGE,
@@ -31,7 +30,7 @@ from gpusmo.kernels.problem import (
     WorkingSets,
     runs,
 )
-from gpusmo.kernels.protocol import Values
+from gpusmo.kernels.protocol import CachedRows, Values
 from gpusmo.training.shard import Recipe, Shard
 
 # The most bytes of rows that the driver works on itself, but for a lone working set.
@@ -84,7 +83,7 @@ class ShardedBackend:
         )
         self.activate, self.spare_memory = hands.activate, host.spare_memory
         self.empty, self.zeros, self.fetch = host.empty, host.zeros, host.fetch
-        self.matrix, self.gradient = host.matrix, host.gradient
+        self.stored, self.gradient = host.stored, host.gradient
 
     def anew(self) -> "ShardedBackend":
         return ShardedBackend(self.hands, self.devices, self.work)
@@ -102,11 +101,11 @@ class ShardedBackend:
         return values
 
     def solve_sets(
-        self, values: Values, sets: WorkingSets, room: int, cached: CachedRows | None
+        self, values: Values, sets: WorkingSets, room: int, cached: CachedRows | None = None
     ) -> Ints:
         if isinstance(values, ShardedValues):
             return values.solve_sets(sets, room)
-        return self.host.solve_sets(values, sets, room, cached)
+        return self.host.solve_sets(values, sets, room)
 
 
 class ShardedValues(Values):
@@ -175,7 +174,7 @@ class ShardedValues(Values):
         if small or len(sizes) == 1:
             rows, numbers = self._distinct(sets.rows)
             values = self._recipe.values(self._host, take_rows(data, rows), self._room)
-            return self._host.solve_sets(values, sets._replace(rows=numbers), room, None)
+            return self._host.solve_sets(values, sets._replace(rows=numbers), room)
         hands = len(self._shards)
         pieces = runs(sizes, min(self._sent, sizes.sum() / hands + sizes.max()))
         edges = sets.blocks.searchsorted([0, *(stop for _, stop in pieces)]).tolist()

@@ -4,10 +4,12 @@ import contextlib
 
 import numpy as np
 
+from gpusmo.kernels.callable_values import CallableValues
 from gpusmo.kernels.cpu import memory
 from gpusmo.kernels.cpu.blocks import BlockSolver
 from gpusmo.kernels.cpu.gradient import HostGradient
-from gpusmo.kernels.cpu.values import READ_COST, CallableValues, FeatureValues, MatrixValues
+from gpusmo.kernels.cpu.stored import READ_COST, StoredValues
+from gpusmo.kernels.cpu.values import FeatureValues
 from gpusmo.kernels.host.simd import aligned
 from gpusmo.kernels.problem import Array, Counts, Kernel, Points, Precision
 from gpusmo.kernels.protocol import DeviceCosts, Values
@@ -28,6 +30,7 @@ class CpuBackend:
         least_length=0.4,
     )
     empty, zeros, gradient = staticmethod(aligned), staticmethod(np.zeros), HostGradient
+    stored = StoredValues
 
     def __init__(self) -> None:
         self.counts, self.solve_sets = Counts(), BlockSolver()
@@ -51,10 +54,8 @@ class CpuBackend:
         self, points: Points, kernel: Kernel, precision: Precision, room: int, solving: bool = False
     ) -> Values:
         if kernel.name == "precomputed":
-            return MatrixValues(points.data, precision)
+            matrix = points.data  # it is symmetric, so either memory order will do
+            return StoredValues(matrix.ravel("A"), len(matrix), precision)
         if kernel.name == "callable":
-            return CallableValues(points, kernel, precision, self.counts)
+            return CallableValues(self, points, kernel, precision)
         return FeatureValues.of(points, kernel, precision, self.counts)
-
-    def matrix(self, values: Array, size: int) -> Values:
-        return MatrixValues(values.reshape(size, size), values.dtype.type)

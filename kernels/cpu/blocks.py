@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from gpusmo.kernels.cache import CachedRows
+from gpusmo.kernels.callable_values import CallableValues
 from gpusmo.kernels.cpu import block_smo
-from gpusmo.kernels.cpu.values import CallableValues, read_blocks, scattered_cost
+from gpusmo.kernels.cpu.stored import read_blocks, scattered_cost
 from gpusmo.kernels.host import threads
 from gpusmo.kernels.host.simd import REGISTER_BYTES, aligned
 from gpusmo.kernels.problem import Array, Ints, Lists, WorkingSets, offsets_of, runs
-from gpusmo.kernels.protocol import Values
+from gpusmo.kernels.protocol import CachedRows, Values
 
 # Nanoseconds for a member to take part in one pair step.
 MEMBER_STEP_COST = 0.3
@@ -24,7 +24,7 @@ class BlockSolver:
         self._memory: Array = np.empty(0)
 
     def __call__(
-        self, values: Values, sets: WorkingSets, room: int, cached: CachedRows | None
+        self, values: Values, sets: WorkingSets, room: int, cached: CachedRows | None = None
     ) -> Ints:
         precision, rows = values.precision, sets.block_rows()
         sizes, itemsize = rows.sizes, np.dtype(precision).itemsize
@@ -72,16 +72,12 @@ def _read(
     values: Values, cached: CachedRows, members: slice, rows: Lists, places: Ints, out: Array
 ) -> bool:
     """Form one block from the rows that are cached, unless computing it all is cheaper."""
-    directory, own = cached.cache.directory, cached.rows[members]
-    segment_of = directory.bounds.searchsorted(own, "right") - 1
-    segments, shelves = np.unique(segment_of, return_inverse=True)
-    starts = np.column_stack([directory.find(own, segment) for segment in segments])
-    missing = starts.min(axis=1) < 0
-    spacing, share = np.diff(directory.bounds)[segments].sum() / len(own), missing.mean()
-    if share * values.costs.stored + (1 - share) * scattered_cost(spacing) / 2 > values.costs.block:
+    starts, sides, columns = (part[members] for part in cached[1:])
+    missing, spacing = starts.min(axis=1) < 0, starts.shape[1] * columns.max() / len(columns)
+    reading = scattered_cost(spacing) / 2
+    if np.where(missing, values.costs.stored, reading).mean() > values.costs.block:
         return False
     starts[missing] = -1
     values.write(rows, Lists.single(rows.rows[missing]), places[missing], out)
-    columns = Lists.single(own - directory.bounds[segment_of])
-    read_blocks(cached.cache.values, columns, starts, shelves, places, out)
+    read_blocks(CachedRows(cached.values, starts, sides, columns), rows, places, out)
     return True

@@ -4,8 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from gpusmo.kernels.cache import RowCache
-from gpusmo.kernels.cpu.cached_update import add_cached
 from gpusmo.kernels.host.compiler import claims, kernel
 from gpusmo.kernels.host.kkt import load_variables
 from gpusmo.kernels.host.simd import at, count_of, ramp, store, store_some, where_less, zeros
@@ -25,9 +23,6 @@ class HostGradient:
         offers = np.empty((len(batch), 1 + batch.grouped, 2, buckets))
         by_problem(_scan, 0.7 * len(batch.beta), batch.offsets, batch.state, offers)
         return offers.astype(np.int64)
-
-    def add_cached(self, cache: RowCache, spans: Ints, places: Ints, weights: Floats) -> None:
-        add_cached(cache.values, self._batch, spans, places, weights, self.change)
 
     def advance(self, lengths: Floats) -> None:
         by_problem(_advance, 0.4, self._batch.offsets, lengths, self.change, self._batch.outputs)

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from gpusmo.kernels.cpu.packing import Rows
-from gpusmo.kernels.cpu.tiles import task_of
+from gpusmo.kernels.cpu.tiles import pieces, task_of
 from gpusmo.kernels.host import threads
 from gpusmo.kernels.host.compiler import claims, inlined, kernel
 from gpusmo.kernels.host.simd import add_to, at, count_of, load, store, total, zeros
-from gpusmo.kernels.problem import Floats, Ints, Lists, offsets_of
+from gpusmo.kernels.problem import Floats, Ints, Lists
 
 # Targets an item. A thread forms w once for each run of items that it takes from one task.
 _STRETCH = 1024
@@ -26,7 +26,7 @@ def add_through_w(
     sums: Floats,
 ) -> None:
     """`Values.add` for the linear kernel. The sources are in `left`, and the targets in `rows`."""
-    stretches = offsets_of(-(-targets.sizes // _STRETCH) * (sources.sizes > 0))
+    stretches, _ = pieces(targets, sources, _STRETCH)
     job = (stretches, targets.rows, targets.offsets, sources.rows, sources.offsets)
 
     def work(queue: Ints) -> None:

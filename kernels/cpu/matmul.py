@@ -3,68 +3,44 @@
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from gpusmo.kernels.cpu.tiles import TILE
 from gpusmo.kernels.host import threads
 from gpusmo.kernels.host.compiler import kernel
 from gpusmo.kernels.host.simd import add_to, aligned, at, count_of, load, store, zeros
-from gpusmo.kernels.problem import Array, Floats, Ints, Lists, distinct
+from gpusmo.kernels.problem import Floats, Lists
 
 if TYPE_CHECKING:
     from gpusmo.kernels.cpu.values import FeatureValues
 
-# Sources a list above which it pays to look for rows that the lists have in common.
-_LEAST_SHARED = 64
-# Nanoseconds to write a float32 value where it would have been summed, and to add it to one sum.
-_WRITE_COST, _MIX_COST = 0.25, 0.12
+# Nanoseconds to add a float32 value to one sum.
+_MIX_COST = 0.12
 # Values a thread holds at a time, unless one panel has more. More spreads Python's cost.
 _PIECE_VALUES = 1 << 18
 
-# CSR parts, (outputs, sources): weights in the values' precision, int64 columns, int64 starts.
-Weights = tuple[Array, Ints, Ints]
 
-
-def mix(values: "FeatureValues", weights: Weights, sources: Ints, targets: Ints) -> Floats:
-    """weights @ K[sources, targets]."""
-    count, across = len(targets), values.lanes
-    if count < across:
-        across = 64 * -(-count // 64)
-    across *= max(1, min(count // across, _PIECE_VALUES // across // max(1, len(sources))))
+def mix(values: "FeatureValues", weights: csr_array, out: Floats) -> None:
+    """`Values.matmul`."""
+    count, sources, across = out.shape[1], weights.shape[1], values.lanes
+    across *= max(1, min(count // across, _PIECE_VALUES // across // max(1, sources)))
     pieces = -(-count // across)
-    out = np.empty((len(weights[2]) - 1, pieces * across))
-    down, places = Lists.single(sources), np.arange(len(sources)) * across
+    sums = np.empty((len(out), pieces * across))
+    down, places = Lists.single(np.arange(sources)), np.arange(sources) * across
+    parts = (
+        weights.data.astype(values.precision),
+        np.int64(weights.indices),
+        np.int64(weights.indptr),
+    )
 
     def work(piece: int) -> None:
-        rows = targets[piece * across : (piece + 1) * across]
-        block = aligned(len(sources) * across, values.precision)
+        rows = np.arange(piece * across, min((piece + 1) * across, count))
+        block = aligned(sources * across, values.precision)
         values.write(Lists.single(rows), down, places, block)
-        _mix_rows(weights, block.reshape(len(sources), across), piece * across, len(rows), out)
+        _mix_rows(parts, block.reshape(sources, across), piece * across, len(rows), sums)
 
-    threads.each(
-        work, pieces, count * (len(sources) * values.costs.stored + _MIX_COST * len(weights[0]))
-    )
-    return out[:, :count]
-
-
-def add_shared(
-    values: "FeatureValues", targets: Lists, sources: Lists, weights: Floats, sums: Floats
-) -> bool:
-    """`Values.add` by one pass over all the lists' rows, unless they overlap too little.
-
-    Folds, and labels over the same data, move much the same rows.
-    """
-    lists = len(sources.offsets) - 1
-    if lists == 1 or len(sources.rows) <= _LEAST_SHARED * lists:
-        return False
-    apart = values.costs.summed * float(targets.sizes @ sources.sizes)
-    (across, target_of), (down, source_of) = (distinct(x.rows) for x in (targets, sources))
-    together = len(down) * (values.costs.stored + _WRITE_COST) + _MIX_COST * len(sources.rows)
-    if len(across) * together >= apart:
-        return False
-    parts = (weights.astype(values.precision), source_of[sources.rows], sources.offsets)
-    mixed = mix(values, parts, down, across)
-    sums += mixed[np.arange(lists).repeat(targets.sizes), target_of[targets.rows]]
-    return True
+    threads.each(work, pieces, count * (sources * values.costs.stored + _MIX_COST * weights.nnz))
+    out[:] = sums[:, :count]
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""Four ways to form a tile of products, tile[source, target], from `packing.Rows`.
+"""Three ways to form a tile of products, tile[source, target], from `packing.Rows`.
 
 Each first copies a panel of target rows, transposed, and then streams source rows past it from
 where they lie. Both sides are lists of row numbers, so nothing is compacted beforehand.
@@ -7,11 +7,10 @@ where they lie. Both sides are lists of row numbers, so nothing is compacted bef
 - sparse: a source's nonzeros pick lines of a dense panel.
 - bands: the same for long rows over few features. Every feature has a line, so none is looked up,
   and a narrow part of the panel is taken at a time, so that more of it stays in L1.
-- postings: for very sparse rows the panel is sparse too, and only shared features cost anything.
 
-`scratch` is (panel, tile, line_of, features, holders). `sparse` and `postings` give each
-feature of the panel a line from 1 up: `line_of` maps features to lines, is all zero between
-panels, and `features` lists the entries to reset.
+`scratch` is (panel, tile, line_of, features). `sparse` gives each feature of the panel a line from
+1 up: `line_of` maps features to lines, is all zero between panels, and `features` lists the entries
+to reset.
 """
 
 import math
@@ -24,7 +23,6 @@ from gpusmo.kernels.host.compiler import inlined
 from gpusmo.kernels.host.simd import (
     REGISTER_BYTES,
     add_byte_products,
-    add_to,
     at,
     count_of,
     from_integers,
@@ -42,12 +40,10 @@ PANEL = 8
 STRIP = 2
 # Registers across a band. At 128 bytes a line, those of the commoner features fit in L1.
 BAND = 128 // REGISTER_BYTES
-# Targets in a panel of postings. More make longer lists; a row of the tile must stay in L1.
-POSTINGS_PANEL = 2048
 # Features of a strip that are transposed at a time, so that their lines stay in L1.
 _PACKED_FEATURES = 128
 
-DENSE, SPARSE, BANDS, POSTINGS = range(4)
+DENSE, SPARSE, BANDS = range(3)
 # What a feature adds to a pair's product. BYTES is for `quantised` rows. The last two are for dense
 # rows, and give minus half the squared or the L1 distance, with no cancellation.
 PRODUCT, OVERLAP, BYTES, SQUARE, ABSOLUTE = range(5)
@@ -88,9 +84,7 @@ def pack_panel(layout: Any, rows: Any, targets: Any, first: int, count: int, scr
     if form == BANDS:
         _pack_bands(rows, width, targets, first, count, scratch[0])
         return 0
-    if form == SPARSE:
-        return _pack_sparse(rows, targets, first, count, scratch)
-    return _pack_postings(rows, targets, first, count, scratch)
+    return _pack_sparse(rows, targets, first, count, scratch)
 
 
 @inlined
@@ -111,10 +105,8 @@ def fill_tile(layout: Any, rows: Any, sources: Any, span: Any, count: int, scrat
         _sparse(PRODUCT, rows, sources, span, scratch)
     elif form == SPARSE:
         _sparse(OVERLAP, rows, sources, span, scratch)
-    elif form == BANDS:
-        _bands(rows, width, sources, span, count, scratch)
     else:
-        _postings(term, rows, sources, span, count, scratch)
+        _bands(rows, width, sources, span, count, scratch)
 
 
 @inlined
@@ -151,7 +143,7 @@ def _dense(
     """Six sources by `zero`'s lanes at a time. Spare sources repeat the last one."""
     values, _, starts, _ = rows
     begin, end = span
-    panel, tile, _, _, _ = scratch
+    panel, tile, _, _ = scratch
     strip, across = count_of(zeros(panel, STRIP)), count_of(zeros(panel, PANEL))
     depth = width - TRAILER * (term == BYTES)
     for source in range(begin, end, 6):
@@ -173,27 +165,16 @@ def _dense(
                 p4 = _add_term(term, p4, at(values, x4 + feature), z)
                 p5 = _add_term(term, p5, at(values, x5 + feature), z)
             place, trailers = (source - begin) * across + lane, column + depth * strip
-            store(tile, place, _finished(term, p0, values, x0 + depth, panel, trailers))
-            store(tile, place + across, _finished(term, p1, values, x1 + depth, panel, trailers))
-            store(
-                tile, place + 2 * across, _finished(term, p2, values, x2 + depth, panel, trailers)
-            )
-            store(
-                tile, place + 3 * across, _finished(term, p3, values, x3 + depth, panel, trailers)
-            )
-            store(
-                tile, place + 4 * across, _finished(term, p4, values, x4 + depth, panel, trailers)
-            )
-            store(
-                tile, place + 5 * across, _finished(term, p5, values, x5 + depth, panel, trailers)
-            )
+            for sums, x in (p0, x0), (p1, x1), (p2, x2), (p3, x3), (p4, x4), (p5, x5):
+                store(tile, place, _finished(term, sums, values, x + depth, panel, trailers))
+                place += across
 
 
 @inlined
 def _pack_sparse(rows: Any, targets: Any, first: int, count: int, scratch: Any) -> int:
     """panel[line, lane], with line 0 all zero."""
     values, columns, starts, _ = rows
-    panel, _, line_of, features, _ = scratch
+    panel, _, line_of, features = scratch
     zero = zeros(panel, PANEL)
     store(panel, 0, zero)
     used = 0
@@ -213,7 +194,7 @@ def _pack_sparse(rows: Any, targets: Any, first: int, count: int, scratch: Any) 
 @inlined
 def _sparse(term: int, rows: Any, sources: Any, span: Any, scratch: Any) -> None:
     values, columns, starts, _ = rows
-    panel, tile, line_of, _, _ = scratch
+    panel, tile, line_of, _ = scratch
     zero = zeros(panel, PANEL)
     for source in range(span[0], span[1]):
         row = at(sources, source)
@@ -249,7 +230,7 @@ def _line(rows: Any, entry: int, lines: Any, zero: Any) -> Any:
 def _bands(rows: Any, width: int, sources: Any, span: Any, count: int, scratch: Any) -> None:
     """Four nonzeros at a time, in two sums, so that few additions wait for each other."""
     starts = rows[2]
-    panel, tile, _, _, _ = scratch
+    panel, tile, _, _ = scratch
     zero, across = zeros(panel, BAND), count_of(zeros(panel, PANEL))
     lanes = count_of(zero)
     for band in range(0, count, lanes):
@@ -269,62 +250,6 @@ def _bands(rows: Any, width: int, sources: Any, span: Any, count: int, scratch: 
             for rest in range(entry, stop):
                 even = even + _line(rows, rest, lines, zero)
             store(tile, (source - span[0]) * across + band, even + odd)
-
-
-@inlined
-def _pack_postings(rows: Any, targets: Any, first: int, count: int, scratch: Any) -> int:
-    """A counting sort by feature. Line l's values are panel[ends[l]:ends[l + 1]], and the same
-    range of `lanes` says whose they are."""
-    values, columns, starts, _ = rows
-    panel, _, line_of, features, holders = scratch
-    lanes, ends = holders[0], holders[1]
-    used = 0
-    for lane in range(count):
-        row = at(targets, first + lane)
-        for entry in range(at(starts, row), at(starts, row + 1)):
-            feature = at(columns, entry)
-            # Without a branch, which would be a coin toss.
-            fresh = at(line_of, feature) == 0
-            store(features, used, feature)
-            store(ends, used + 2, 0)
-            used += fresh
-            line = at(line_of, feature) + fresh * used
-            store(line_of, feature, line)
-            store(ends, line + 1, at(ends, line + 1) + 1)
-    ends[0] = ends[1] = filled = 0
-    for line in range(1, used + 1):
-        size = at(ends, line + 1)
-        store(ends, line + 1, filled)
-        filled += size
-    for lane in range(count):
-        row = at(targets, first + lane)
-        for entry in range(at(starts, row), at(starts, row + 1)):
-            line = at(line_of, at(columns, entry))
-            place = at(ends, line + 1)
-            store(ends, line + 1, place + 1)
-            store(panel, place, at(values, entry))
-            store(lanes, place, lane)
-    return used
-
-
-@inlined
-def _postings(term: int, rows: Any, sources: Any, span: Any, count: int, scratch: Any) -> None:
-    values, columns, starts, _ = rows
-    panel, tile, line_of, _, holders = scratch
-    lanes, ends = holders[0], holders[1]
-    zero = zeros(tile, PANEL)
-    for source in range(span[0], span[1]):
-        row, start = at(sources, source), (source - span[0]) * POSTINGS_PANEL
-        for lane in range(0, count, count_of(zero)):
-            store(tile, start + lane, zero)
-        for entry in range(at(starts, row), at(starts, row + 1)):
-            line, x = at(line_of, at(columns, entry)), at(values, entry)
-            for place in range(at(ends, line), at(ends, line + 1)):
-                z = at(panel, place)
-                if term == PRODUCT:
-                    add_to(tile, start + at(lanes, place), x * z)
-                else:
-                    add_to(tile, start + at(lanes, place), overlap(x, z))
 
 
 @inlined

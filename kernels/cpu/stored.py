@@ -1,4 +1,4 @@
-"""Kernels over values that are already in memory: the row cache, or a whole Gram matrix.
+"""Kernel values that are already in memory: the row cache, or a whole Gram matrix.
 
 Source s's value at a target is values[places[s] + columns[target]]. Consecutive columns, the
 usual case, are read as vectors. An item of the queue is one stretch of one task's targets.
@@ -6,16 +6,67 @@ usual case, are read as vectors. An item of the queue is one stretch of one task
 
 from typing import Any
 
-from gpusmo.kernels.cpu.tiles import store_transposed, task_of
+import numpy as np
+
+from gpusmo.kernels.cpu.tiles import pieces, store_transposed, task_of
+from gpusmo.kernels.host import threads
 from gpusmo.kernels.host.compiler import claims, inlined, kernel
 from gpusmo.kernels.host.simd import add_to, at, count_of, load, prefetch, store, zeros
+from gpusmo.kernels.problem import Array, Floats, Ints, Lists, Precision
+from gpusmo.kernels.protocol import CachedRows, ValueCosts, Values
 
+# Nanoseconds on one core to read a stored float32 value from memory.
+READ_COST = 0.25
 # Targets an item: long enough for the prefetcher, short enough that their sums stay in L1.
-STRETCH = 2048
+_STRETCH = 2048
 # Rows read side by side. More save passes over the sums, until the prefetcher loses track.
-STREAMS = 8
+_STREAMS = 8
 # Rows of a symmetric block an item: their mirror images fill whole cache lines.
-BAND = 16
+_BAND = 16
+
+
+def scattered_cost(spacing: float) -> float:
+    """Nanoseconds to read a value that lies this many values after the last."""
+    return min(6.0, 1.5 + 0.15 * spacing)
+
+
+class StoredValues(Values):
+    """K[s, t] is values[s·stride + t], read in place."""
+
+    costs = ValueCosts(READ_COST, 3 * READ_COST, 3 * READ_COST, in_memory=True)
+
+    def __init__(self, values: Array, stride: int, precision: Precision) -> None:
+        self._values, self._stride, self.precision = values.view(), stride, precision
+        self._values.flags.writeable = False  # so that one compilation serves both kinds
+
+    def write(self, targets: Lists, sources: Lists, places: Ints, out: Array) -> None:
+        if targets is sources and 2 * np.count_nonzero(np.diff(targets.rows) == 1) < len(places):
+            starts, sides = targets.rows[:, None] * self._stride, 0 * targets.rows
+            read_blocks(CachedRows(self._values, starts, sides, targets.rows), targets, places, out)
+        else:
+            self._run(_copy, targets, sources, places, out)
+
+    def add(self, targets: Lists, sources: Lists, weights: Floats, sums: Floats) -> None:
+        self._run(_sum, targets, sources, weights.astype(self.precision), sums)
+
+    def _run(self, function: Any, targets: Lists, sources: Lists, *ends: Array) -> None:
+        items, count = pieces(targets, sources, _STRETCH)
+        job = (items, targets.rows, targets.offsets, sources.rows * self._stride, sources.offsets)
+
+        def work(queue: Ints) -> None:
+            function(queue, self._values, job, *ends, np.empty(_STRETCH, np.int32))
+
+        threads.share(work, int(items[-1]), count * READ_COST * self._values.itemsize / 4)
+
+
+def read_blocks(held: CachedRows, members: Lists, places: Ints, out: Array) -> None:
+    """Write each list's block, from reading half of it. A row that is not held is there already."""
+    bands, count = pieces(members, members, _BAND)
+    threads.share(
+        lambda queue: _copy_symmetric(queue, held, bands, members.offsets, places, out),
+        int(bands[-1]),
+        scattered_cost(1) * count,
+    )
 
 
 @inlined
@@ -23,8 +74,8 @@ def _stretch(item: int, work: Any, runs: Any) -> tuple[int, int, int]:
     """An item's task and targets. runs[k] counts the consecutive columns from its k-th on."""
     stretches, columns, target_offsets, _, _ = work
     task = task_of(item, stretches)
-    first = target_offsets[task] + (item - stretches[task]) * STRETCH
-    count = min(STRETCH, target_offsets[task + 1] - first)
+    first = target_offsets[task] + (item - stretches[task]) * _STRETCH
+    count = min(_STRETCH, target_offsets[task + 1] - first)
     runs[count - 1] = 1
     for k in range(count - 2, -1, -1):
         joined = at(columns, first + k + 1) == at(columns, first + k) + 1
@@ -32,49 +83,33 @@ def _stretch(item: int, work: Any, runs: Any) -> tuple[int, int, int]:
     return task, first, count
 
 
-@inlined
-def sum_rows(values: Any, rows: Any, column: int) -> Any:
-    """Four registers of Σ weights[s]·values[places[s] + column:], over s from begin to end."""
-    places, weights, begin, end = rows
-    partial = zero = zeros(weights, 4)
-    for source in range(begin, end):
-        partial = partial + at(weights, source) * load(values, at(places, source) + column, zero)
-    return partial
-
-
-@inlined
-def sum_singles(values: Any, rows: Any, column: int) -> float:
-    """`sum_rows` for one column."""
-    places, weights, begin, end = rows
-    single = 0.0
-    for source in range(begin, end):
-        single += at(weights, source) * at(values, at(places, source) + column)
-    return single
-
-
 @kernel
-def sum_stored(queue: Any, values: Any, work: Any, weights: Any, sums: Any, runs: Any) -> None:
+def _sum(queue: Any, values: Any, work: Any, weights: Any, sums: Any, runs: Any) -> None:
     """sums[target] += Σ weights[s]·value, in the precision of the weights."""
     _, columns, _, places, source_offsets = work
-    lanes = count_of(zeros(weights, 4))
+    zero = zeros(weights, 4)
     for item in claims(queue):
         task, first, count = _stretch(item, work, runs)
         stop = source_offsets[task + 1]
-        for begin in range(source_offsets[task], stop, STREAMS):
-            rows = (places, weights, begin, min(begin + STREAMS, stop))
-            k = 0
+        for begin in range(source_offsets[task], stop, _STREAMS):
+            k, end = 0, min(begin + _STREAMS, stop)
             while k < count:
-                column = at(columns, first + k)
-                if at(runs, k) >= lanes:
-                    add_to(sums, first + k, sum_rows(values, rows, column))
-                    k += lanes
+                column, partial, single = at(columns, first + k), zero, 0.0
+                if at(runs, k) >= count_of(zero):
+                    for s in range(begin, end):
+                        row = load(values, at(places, s) + column, zero)
+                        partial = partial + at(weights, s) * row
+                    add_to(sums, first + k, partial)
+                    k += count_of(zero)
                 else:
-                    add_to(sums, first + k, sum_singles(values, rows, column))
+                    for s in range(begin, end):
+                        single += at(weights, s) * at(values, at(places, s) + column)
+                    add_to(sums, first + k, single)
                     k += 1
 
 
 @kernel
-def copy_stored(queue: Any, values: Any, work: Any, out_places: Any, out: Any, runs: Any) -> None:
+def _copy(queue: Any, values: Any, work: Any, out_places: Any, out: Any, runs: Any) -> None:
     """Copy source s's values at its task's targets to out[out_places[s]:]."""
     _, columns, target_offsets, places, source_offsets = work
     zero = zeros(out, 2)
@@ -93,24 +128,22 @@ def copy_stored(queue: Any, values: Any, work: Any, out_places: Any, out: Any, r
 
 
 @kernel
-def copy_symmetric(queue: Any, values: Any, work: Any, out_places: Any, out: Any) -> None:
-    """Each task's block, from reading half of it. An item is a band of its rows.
-
-    Member i's value at member j is values[places[i, shelves[j]] + columns[j]]. Where that place
-    is negative, i's row of the block is there already. A block's rows are evenly spaced in `out`.
-    """
-    bands, offsets, places, shelves, columns = work
+def _copy_symmetric(
+    queue: Any, held: Any, bands: Any, offsets: Any, out_places: Any, out: Any
+) -> None:
+    """An item is a band of a task's rows. A block's rows are evenly spaced in `out`."""
+    values, starts, sides, columns = held
     for item in claims(queue):
         task = task_of(item, bands)
         first, stop = offsets[task], offsets[task + 1]
-        top = first + (item - bands[task]) * BAND
-        bottom = min(top + BAND, stop)
+        top = first + (item - bands[task]) * _BAND
+        bottom = min(top + _BAND, stop)
         for i in range(top, bottom):
-            own, row = i * places.shape[1], at(out_places, i) - first
-            below = min(i + 1, stop - 1) * places.shape[1]
-            for j in range(top, stop if at(places, own) >= 0 else top):
-                prefetch(values, at(places, below + at(shelves, j)) + at(columns, j))
-                store(out, row + j, at(values, at(places, own + at(shelves, j)) + at(columns, j)))
+            own, row = i * starts.shape[1], at(out_places, i) - first
+            below = min(i + 1, stop - 1) * starts.shape[1]
+            for j in range(top, stop if at(starts, own) >= 0 else top):
+                prefetch(values, at(starts, below + at(sides, j)) + at(columns, j))
+                store(out, row + j, at(values, at(starts, own + at(sides, j)) + at(columns, j)))
         corner = at(out_places, top) + bottom - first
         stride = at(out_places, min(top + 1, stop - 1)) - at(out_places, top)
         shape = (bottom - top, stop - bottom)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from gpusmo.kernels.cpu import products
 from gpusmo.kernels.host.compiler import claims, inlined, kernel
 from gpusmo.kernels.host.simd import (
@@ -18,6 +20,7 @@ from gpusmo.kernels.host.simd import (
     zeros,
 )
 from gpusmo.kernels.maths import RBF, kernel_value
+from gpusmo.kernels.problem import Ints, Lists, offsets_of
 
 # Sources a tile: a multiple of six. More amortises the loops, and sums more terms in float32.
 TILE = 24
@@ -25,8 +28,17 @@ TILE = 24
 _IN_FLIGHT = 256 // REGISTER_BYTES
 
 # What becomes of a tile. MIRROR computes half of a symmetric block and stores both halves.
-# TRANSPOSE stores a row for each target, where STORE has one for each source.
-SUM, STORE, MIRROR, TRANSPOSE = range(4)
+SUM, STORE, MIRROR = range(3)
+
+
+def pieces(targets: Lists, sources: Lists, length: int) -> tuple[Ints, int]:
+    """Each task's first piece of `length` targets, and the number of values in all."""
+    if len(targets.offsets) == 2:
+        # One task, as in most fits, is several times quicker without arrays.
+        wide, tall = len(targets.rows), len(sources.rows)
+        return np.array((0, -(-wide // length) * (tall > 0))), wide * tall
+    across, down = targets.sizes, sources.sizes
+    return offsets_of(-(-across // length) * (down > 0)), int(across @ down)
 
 
 @inlined
@@ -35,7 +47,7 @@ def _finish_tile(formula: Any, sink: int, job: Any, span: Any, panel: Any, scrat
     kind, gamma, coef0, degree = formula
     norms, sources, weights, places, out = job
     column, count, across = panel
-    (_, tile, _, _, _), target_norms, subtotals = scratch
+    (_, tile, _, _), target_norms, subtotals = scratch
     zero = zeros(tile, _IN_FLIGHT)
     lanes = count_of(zero)
     for lane in range(0, count, lanes):
@@ -48,8 +60,6 @@ def _finish_tile(formula: Any, sink: int, job: Any, span: Any, panel: Any, scrat
                 partial = partial + at(weights, source) * value
                 continue
             store(tile, place, value)
-            if sink == TRANSPOSE:
-                continue
             ahead = at(places, min(source + TILE, len(places) - 1)) + column + lane
             for line in range(0, lanes, lanes // 4):
                 prefetch(out, ahead + line)
@@ -62,7 +72,7 @@ def _finish_tile(formula: Any, sink: int, job: Any, span: Any, panel: Any, scrat
 def store_transposed(
     source: Any, index: int, stride: int, shape: Any, out: Any, places: Any, first: int, shift: int
 ) -> None:
-    """`lanes.transpose` for a block of any shape."""
+    """`simd.transpose` for a block of any shape."""
     height, width = shape
     for left in range(0, width, SQUARE):
         squared = height - height % SQUARE if left + SQUARE <= width else 0
@@ -94,21 +104,19 @@ def run_tiles(
 ) -> None:
     """For each task t, the values of its sources (rows of `left`) by its targets (of `right`).
 
-    An item of the queue is one panel of one task, by one stretch of its sources. With SUM, which
-    needs the sources in one stretch, sums[k] gains Σ weights[s]·K for the target in place k of
-    `targets`. Otherwise source s's values go to out[places[s]:], or with TRANSPOSE target k's do.
+    An item of the queue is one panel of one task. With SUM, sums[k] gains Σ weights[s]·K for the
+    target in place k of `targets`. Otherwise source s's values go to out[places[s]:].
     """
-    items, stretch, targets, target_offsets, sources, source_offsets = work
+    items, targets, target_offsets, sources, source_offsets = work
     sink, weights, sums, places, out = ends
     buffers, target_norms, subtotals = scratch
-    _, tile, line_of, features, _ = buffers
+    _, tile, line_of, features = buffers
     # A tile of distances needs no norms.
     norms = left.norms[: 0 if layout.term >= products.SQUARE or layout.mending else len(left.norms)]
     job, across = (norms, sources, weights, places, out), layout.lanes
     for item in claims(queue):
         task = task_of(item, items)
-        panels = (target_offsets[task + 1] - target_offsets[task] + across - 1) // across
-        column = (item - items[task]) % panels * across
+        column = (item - items[task]) * across
         first = target_offsets[task] + column
         count = min(across, target_offsets[task + 1] - first)
         for lane in range(count):
@@ -116,10 +124,8 @@ def run_tiles(
             store(subtotals, lane, 0.0)
         lines = products.pack_panel(layout, right, targets, first, count, buffers)
         panel = (column, count, across)
-        top = source_offsets[task]
-        start = top + (item - items[task]) // panels * stretch
-        stop = min(start + stretch, source_offsets[task + 1])
-        for begin in range(top + column if sink == MIRROR else start, stop, TILE):
+        top, stop = source_offsets[task], source_offsets[task + 1]
+        for begin in range(top + column if sink == MIRROR else top, stop, TILE):
             span = (begin, min(begin + TILE, stop))
             products.fill_tile(layout, left, sources, span, count, buffers)
             for source in range(begin, span[1] if layout.mending else begin):
@@ -133,7 +139,7 @@ def run_tiles(
                 _finish_tile(radial, SUM, job, span, panel, scratch)
             else:
                 _finish_tile(formula, sink, job, span, panel, scratch)
-            if sink >= MIRROR:
+            if sink == MIRROR:
                 shape = (span[1] - begin, count)
                 store_transposed(tile, 0, across, shape, out, places, first, begin - top)
         # Once a panel, because the ends of its sums share cache lines with other threads'.

@@ -7,10 +7,9 @@ from collections.abc import Iterator
 import cupy
 import numpy as np
 
-from gpusmo.kernels.arrays import call_kernel, is_sparse, on_device, sample_of, take_rows, to_host
-from gpusmo.kernels.cache import CachedRows
+from gpusmo.kernels.arrays import is_sparse, on_device
+from gpusmo.kernels.callable_values import CallableValues
 from gpusmo.kernels.cuda import block_smo, costs, gradient
-from gpusmo.kernels.cuda.asked import AskedValues
 from gpusmo.kernels.cuda.entries import entry_kernel, stored_value
 from gpusmo.kernels.cuda.features import FeatureValues
 from gpusmo.kernels.cuda.loading import CHUNK
@@ -28,7 +27,7 @@ from gpusmo.kernels.problem import (
     Precision,
     WorkingSets,
 )
-from gpusmo.kernels.protocol import GpuUnavailableError, Gradient, Values
+from gpusmo.kernels.protocol import CachedRows, GpuUnavailableError, Gradient, Values
 
 # Scratch for staged blocks. More saves launches, up to a point.
 _MOST_SCRATCH = 1 << 30
@@ -88,7 +87,7 @@ class CudaBackend:
             if kernel.name == "precomputed":
                 values = self._precomputed(points.data, precision)
             elif kernel.name == "callable":
-                values = self._callable(points, kernel, precision, room)
+                values = CallableValues(self, points, kernel, precision)
             else:
                 others += [sketch_kernel(precision)] * bool(others)
                 return FeatureValues(
@@ -97,11 +96,11 @@ class CudaBackend:
         compile_together(others, self._queue.device)
         return values
 
-    def matrix(self, values: Array, size: int) -> DeviceValues:
-        return DeviceValues(self._queue, values.dtype.type, 0, values, size)
+    def stored(self, values: Array, stride: int, precision: Precision) -> Values:
+        return DeviceValues(self._queue, precision, 0, values, stride)
 
     def solve_sets(
-        self, values: Values, sets: WorkingSets, room: int, cached: CachedRows | None
+        self, values: Values, sets: WorkingSets, room: int, cached: CachedRows | None = None
     ) -> Ints:
         return block_smo.solve_sets(self._queue, values, sets, room)
 
@@ -114,7 +113,7 @@ class CudaBackend:
         free = cupy.cuda.runtime.memGetInfo()[0] + pool.total_bytes() - pool.used_bytes()
         return min(room, _MOST_SCRATCH, free // 4)
 
-    def _precomputed(self, data: Array, precision: Precision) -> DeviceValues:
+    def _precomputed(self, data: Array, precision: Precision) -> Values:
         """A matrix on the device is read where it lies. It is symmetric, so any order will do."""
         size, data = len(data), data.T if data.flags.f_contiguous else data
         if on_device(data):
@@ -122,29 +121,10 @@ class CudaBackend:
         else:
             flat, height = cupy.empty(size * size, precision), max(1, CHUNK // size)
             for top in range(0, size, height):
-                with np.errstate(
-                    over="ignore"
-                ):  # the solver sees the infinity, and goes to float64
+                with np.errstate(over="ignore"):  # the solver sees it, and goes to float64
                     part = np.ascontiguousarray(data[top : top + height], precision)
                 flat[top * size : top * size + part.size].set(part.ravel())
-        values = DeviceValues(self._queue, precision, 0, flat, size)
-        values.norms = np.abs(to_host(data.diagonal()), dtype=np.float64)
-        return values
-
-    def _callable(
-        self, points: Points, kernel: Kernel, precision: Precision, room: int
-    ) -> AskedValues:
-        def ask(sources: Ints, targets: Ints) -> Array:
-            return call_kernel(
-                kernel, *(take_rows(points.data, points.rows[k]) for k in (sources, targets))
-            )
-
-        values = AskedValues(self._queue, precision, room, ask)
-        sample = sample_of(np.arange(len(points.rows)))
-        values.norms = np.full(
-            len(points.rows), np.abs(to_host(ask(sample, sample)).diagonal()).max()
-        )
-        return values
+        return self.stored(flat, size, precision)
 
     @contextlib.contextmanager
     def _naming_sizes(self, points: Points, precision: Precision) -> Iterator[None]:

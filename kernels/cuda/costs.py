@@ -21,8 +21,6 @@ DOUBLE_PRODUCT = 1 / 20e3
 PANEL_ENTRY = 1 / 1000
 # The same in a merge of two rows.
 MERGED_ENTRY = 1 / 300
-# One value from a Python callable.
-CALLABLE = 10.0
 # Thread blocks that it takes to fill the card. Fewer take no less time.
 FULL_CARD = 528
 # The longest launch. A card that is a hundred times slower stays within a display's 2 s watchdog.

@@ -7,7 +7,6 @@ import numpy as np
 from cupyx import jit
 from numpy import inf
 
-from gpusmo.kernels.cache import RowCache
 from gpusmo.kernels.cuda.dialect import (
     THREADS,
     WARP,
@@ -21,9 +20,7 @@ from gpusmo.kernels.cuda.dialect import (
     thread_index,
 )
 from gpusmo.kernels.cuda.runtime import Queue, pieces, upload
-from gpusmo.kernels.cuda.tasks import send
-from gpusmo.kernels.cuda.values import DeviceValues
-from gpusmo.kernels.problem import Array, Batch, Floats, offsets_of
+from gpusmo.kernels.problem import Array, Batch, Floats
 
 
 @rawkernel(32)
@@ -116,14 +113,6 @@ class DeviceGradient:
         )
         self._queue.counts.bytes += 5 * batch.beta.nbytes
         return self._queue.fetch(offers).reshape(shape)
-
-    def add_cached(self, cache: RowCache, spans: Array, places: Array, weights: Floats) -> None:
-        widths, real = self._batch.spans.ravel(), cache.values.dtype.type
-        firsts = spans.searchsorted(np.arange(len(widths) + 1))
-        tasks = send((0, widths, firsts[:-1], np.diff(firsts), offsets_of(widths)[:-1]), places)
-        DeviceValues(self._queue, real, 0, cache.values).launch(
-            tasks, upload(weights, real), self.change
-        )
 
     def advance(self, lengths: Floats) -> None:
         batch, (offsets, outputs) = self._batch, self._outputs

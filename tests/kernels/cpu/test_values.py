@@ -10,7 +10,7 @@ import scipy.sparse as sp
 
 from gpusmo.kernels.cpu import products
 from gpusmo.kernels.cpu.backend import CpuBackend
-from gpusmo.kernels.cpu.values import MatrixValues
+from gpusmo.kernels.cpu.stored import StoredValues
 from gpusmo.kernels.problem import FORMULAS, Kernel, Points
 from gpusmo.solver.gram import load_gram
 from tests.estimators.support import gram
@@ -20,7 +20,6 @@ FORMS = {
     products.DENSE: (37, 1.0),
     products.SPARSE: (90, 0.15),
     products.BANDS: (260, 0.2),
-    products.POSTINGS: (3000, 0.01),
 }
 
 
@@ -72,12 +71,9 @@ def test_blocks_products_and_predictions_are_right(form, name, precision, error)
 @pytest.mark.parametrize("form", FORMS)
 def test_a_few_rows_against_many_are_right_and_stay_in_their_places(form, precision):
     X = data(form, 4211)
-    X = np.tile(X, 8) if form == products.DENSE else X
     values = operator(X, Kernel("rbf", 0.01), precision).values
     targets = np.arange(3, 4000), np.arange(4000, 4211)
     sources = np.arange(19) * 200, np.array([7, 4100, 9])
-    if form == products.DENSE:
-        assert values._pays_to_swap(lists(*targets), lists(*sources))
     out = np.full((22, 4000), -1, precision)
     values.write(lists(*targets), lists(*sources), np.arange(22) * 4000, out.ravel())
     for block, across, down in zip(np.split(out, [19]), targets, sources, strict=True):
@@ -90,11 +86,12 @@ def test_a_few_rows_against_many_are_right_and_stay_in_their_places(form, precis
     np.testing.assert_allclose(sums, out[:19, :3997].sum(axis=0), atol=1e-4)
 
 
-def test_postings_span_several_panels():
-    X = data(products.POSTINGS, products.POSTINGS_PANEL + 77)
-    ours = operator(sp.csr_array(X), Kernel("poly", 1.0, 1.0, 2), np.float64)
-    sums = ours.multiply(lists(np.arange(len(X))), lists(np.arange(9)), np.ones(9))
-    np.testing.assert_allclose(sums, ((X @ X[:9].T + 1) ** 2).sum(axis=1))
+def test_sparse_rows_that_share_no_feature_fill_a_panel_even_if_the_models_are_shorter():
+    X = sp.csr_array(sp.kron(sp.eye(300), np.ones((1, 40))))
+    short = sp.csr_array(X.multiply(np.arange(X.shape[1]) % 40 == 0))
+    ours = operator(short, Kernel("poly", 1.0, 1.0, 2), np.float64)
+    assert ours.values._form == products.SPARSE
+    np.testing.assert_allclose(predictions(ours, np.eye(300), X), 1 + 3 * np.eye(300))
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -132,8 +129,7 @@ def test_values_beyond_two_to_the_31_are_reached(tmp_path):
     size = 47_000
     K = np.memmap(tmp_path / "matrix", np.float32, "w+", shape=(size, size))
     K[-1, -100:] = np.arange(100)
-    stored = MatrixValues.__new__(MatrixValues)
-    stored._values, stored._stride, stored.precision = np.asarray(K).ravel(), size, np.float32
+    stored = StoredValues(np.asarray(K).ravel(), size, np.float32)
     sums = np.zeros(100)
     stored.add(lists(np.arange(size - 100, size)), lists(np.array([size - 1])), np.ones(1), sums)
     np.testing.assert_array_equal(sums, np.arange(100))

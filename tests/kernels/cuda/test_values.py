@@ -180,7 +180,7 @@ def test_values_can_be_stored_and_read_beyond_two_to_the_31(shape, cuda):
     except MemoryError:
         pytest.skip("this needs 9 GB of device memory")
     gram.values.write(everything, everything, everything.rows * pitch, values)
-    gram.values = gram.backend.matrix(values, pitch)
+    gram.values = gram.backend.stored(values, pitch, np.float32)
     assert_close(whole_matrix(gram, 75), case.matrix, np.float32)
 
 

@@ -1,6 +1,6 @@
 import numpy as np
 
-from gpusmo.kernels.cache import Directory
+from gpusmo.solver.cache import Directory
 
 BOUNDS = np.array([0, 7, 10, 30])
 

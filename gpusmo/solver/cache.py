@@ -1,11 +1,10 @@
-"""The row cache: values on the device, and their directory on the host."""
+"""The directory of the row cache, whose values lie on the device."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
-from gpusmo.kernels.problem import Array, Ints, offsets_of
+from gpusmo.kernels.problem import Ints, offsets_of
 
 
 class Directory:
@@ -47,13 +46,11 @@ class Directory:
         granted = grant(wanted)
         self._open = self.slots if granted >= wanted else taken + granted // self._slot_bytes
 
-    def find(self, rows: Ints, segment: int) -> Ints:
-        """The offsets of these rows against one segment, or −1. It does not count as a use."""
-        shelf = self._shelf[segment]
-        if not self.slots or shelf < 0:
-            return np.full(len(rows), -1)
-        slots = self._slot_of[shelf * self._rows + rows] - 1
-        return np.where(slots < 0, -1, self._starts[shelf] + slots * self._widths[shelf])
+    def find(self, rows: Ints, segments: Ints) -> Ints:
+        """The offset of each (row, segment), or −1. It does not count as a use."""
+        shelves = self._shelf[segments]
+        slots = self._slot_of[shelves * self._rows + rows] - 1
+        return np.where(slots < 0, -1, self._starts[shelves] + slots * self._widths[shelves])
 
     def assign(self, rows: Ints, segments: Ints) -> tuple[Ints, Ints]:
         """Find or make room for each (row, segment).
@@ -99,15 +96,3 @@ class Directory:
         self._slot_of[keys] = slots + 1
         self._key_in[shelves, slots] = keys
         self._used_at[shelves, slots] = self._clock
-
-
-class RowCache(NamedTuple):
-    directory: Directory
-    values: Array  # flat, on the device
-
-
-class CachedRows(NamedTuple):
-    """A cache, and the rows that some sets' members have in its directory."""
-
-    cache: RowCache
-    rows: Ints
