@@ -29,6 +29,8 @@ _EXCHANGED_SET = 4096
 TINY_PROBLEM = 320
 # Or if this share of their variables is not zero.
 _WARM = 0.2
+# Or if any is not zero, and a row of a block costs at most so many pair steps.
+_CHEAP_ROW = 5
 # How often a row that is needed once is needed in all, by each problem that has it.
 _USES = 3
 # The share of a problem's rows that its cache should hold: about the support's, when it matters.
@@ -83,7 +85,7 @@ def plan_for(
             first = max(usual, min(first, _EXCHANGED_SET))
             usual = min(first, device.largest_sets[itemsize])
             largest = max(largest, usual)
-        if variables <= min(largest, _COMPUTED_SET) and _starts_whole(batch, variables):
+        if variables <= min(largest, _COMPUTED_SET) and _starts_whole(gram, batch, variables):
             first = variables
     else:
         first = usual = min(working_set, device.largest_sets[itemsize])
@@ -125,10 +127,11 @@ def plan_for(
     )
 
 
-def _starts_whole(batch: Batch, variables: int) -> bool:
+def _starts_whole(gram: Gram, batch: Batch, variables: int) -> bool:
     if variables * int(starts_block(batch.segments).sum()) <= TINY_PROBLEM * len(batch):
         return True
-    return int(np.count_nonzero(batch.beta != 0)) >= _WARM * batch.beta.size
+    cheap = variables * gram.values.costs.stored <= _CHEAP_ROW * gram.backend.costs.step
+    return int(np.count_nonzero(batch.beta != 0)) >= (1 if cheap else _WARM * batch.beta.size)
 
 
 def _sub_batch(gram: Gram, batch: Batch, budget: int, problem_bytes: int, cached: bool) -> int:

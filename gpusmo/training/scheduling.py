@@ -29,8 +29,11 @@ from gpusmo.training.threads import DeviceThreads, in_threads
 
 # The most jobs that run side by side on the CPU.
 _ABREAST = 4
-# Rows below which a job on the CPU is mostly Python, and so gains nothing from that.
-_LEAST_ROWS = 1000
+# Jobs on the CPU are stacked up to this many positions × features, which spares the fixed costs of
+# each round. With more, threads that each take a job are quicker.
+_STACKED_VALUES = 3e6
+# The features that a position's own upkeep counts as there.
+_UPKEEP = 200
 # Bytes of the budget for each entry of the copies of X that a stack of jobs makes.
 _STACKED_BYTES = 64
 # The share of the Gram matrix that a fit typically computes: with one problem, and with pairs.
@@ -103,19 +106,20 @@ class Share:
         return self._solve(self.pieces, self.settings, bar, backend)
 
     def _run_on(self, bar: FitBar | None, backend: Backend) -> dict[Piece, Outcome]:
-        """Whole jobs go side by side: in threads on the CPU, and as one batch on a GPU."""
+        """Whole jobs go side by side: as one batch if small or on a GPU, else in threads."""
         jobs = self.jobs.values()
         whole = all(piece.span == (0, len(self.jobs[piece.number])) for piece in self.pieces)
         if len(jobs) == 1 or not whole or any(job.kernel.name not in FORMULAS for job in jobs):
             return self._solve(self.pieces, self.settings, bar, backend)
         with backend.activate():
             budget = Budget(backend, self.settings.cache_size)
-        if backend.name != "cpu":
+        size = max(job.offsets[-1] for job in jobs) * (row_width(self.X) + _UPKEEP)
+        if size <= _STACKED_VALUES or backend.name != "cpu":
             return self._solve_stacked(budget, bar, backend)
         # The threads overlap each other's serial phases. Each job must fit whole in its part of the
         # budget, which does not depend on the number of threads, and so neither does the result.
         rows, parts, crew = max(len(job.rows) for job in jobs), min(_ABREAST, len(jobs)), Crew()
-        if rows < _LEAST_ROWS or 8 * rows * (rows + row_width(self.X)) > budget.total / parts:
+        if 8 * rows * (rows + row_width(self.X)) > budget.total / parts:
             return self._solve(self.pieces, self.settings, bar, backend)
         settings, pieces = replace(self.settings, sharers=parts), iter(self.pieces)
 
@@ -129,34 +133,37 @@ class Share:
     def _solve(
         self, pieces: Iterable[Piece], settings: Settings, bar: FitBar | None, backend: Backend
     ) -> dict[Piece, Outcome]:
-        outcomes = {}
-        for piece in pieces:
-            job = self.jobs[piece.number]
-            if bar:
-                gauge = Gauge(bar, piece, *piece.solves(job))
-                settings = replace(settings, observer=gauge.observe, watcher=gauge.watch)
-            outcomes[piece] = solve(job, piece.span, self.X, settings, backend.anew())
-            if bar:
-                bar.advance(piece, piece.solves(job)[0])
-        return outcomes
+        return {
+            piece: _solve(self.jobs[piece.number], piece, self.X, settings, bar, backend)
+            for piece in pieces
+        }
 
     def _solve_stacked(
         self, budget: Budget, bar: FitBar | None, backend: Backend
     ) -> dict[Piece, Outcome]:
-        pieces = {piece.number: piece for piece in self.pieces}
         outcomes: dict[Piece, Outcome] = {}
         most_rows = budget.total / (_STACKED_BYTES * row_width(self.X))
         for numbers in stacks(self.jobs, most_rows, backend.costs.side_by_side):
-            jobs = [self.jobs[number] for number in numbers]
+            jobs, settings = [self.jobs[number] for number in numbers], self.settings
+            if settings.max_time is not None:  # it is each job's
+                settings = replace(settings, max_time=settings.max_time * len(jobs))
             job = stacked(jobs)
-            share = replace(self, jobs={numbers[0]: job})
-            (outcome,) = share._solve(
-                [Piece(numbers[0], (0, len(job)))], self.settings, bar, backend
-            ).values()
-            outcomes.update(
-                zip([pieces[k] for k in numbers], unstacked(outcome, job, jobs), strict=True)
-            )
+            outcome = _solve(job, Piece(numbers[0], (0, len(job))), self.X, settings, bar, backend)
+            for number, part in zip(numbers, unstacked(outcome, job, jobs), strict=True):
+                outcomes[Piece(number, (0, len(self.jobs[number])))] = part
         return outcomes
+
+
+def _solve(
+    job: Job, piece: Piece, X: Array, settings: Settings, bar: FitBar | None, backend: Backend
+) -> Outcome:
+    if bar:
+        gauge = Gauge(bar, piece, *piece.solves(job))
+        settings = replace(settings, observer=gauge.observe, watcher=gauge.watch)
+    outcome = solve(job, piece.span, X, settings, backend.anew())
+    if bar:
+        bar.advance(piece, piece.solves(job)[0])
+    return outcome
 
 
 def run(jobs: Sequence[Job], X: Array, engine: Engine) -> list[Outcome]:

@@ -1,4 +1,4 @@
-"""Jobs that differ in γ, as one: a GPU is filled only by all their problems together."""
+"""Jobs that differ in γ, as one. That fills a GPU, and spares small jobs their fixed costs."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -17,15 +17,13 @@ _WIDEST_RATIO = 1e6
 def stacks(jobs: dict[int, Job], most_rows: float, most_positions: int) -> Iterator[list[int]]:
     """The jobs' numbers in groups that can be stacked, within these limits unless alone."""
     group: list[int] = []
+    positions = 0
     for number, job in jobs.items():
-        members = [job, *(jobs[other] for other in group)]
-        small = (
-            len(members) * len(job.rows) <= most_rows
-            and sum(each.offsets[-1] for each in members) <= most_positions
-        )
+        positions += job.offsets[-1]
+        small = (len(group) + 1) * len(job.rows) <= most_rows and positions <= most_positions
         if group and not (small and _alike(job, jobs[group[0]])):
             yield group
-            group = []
+            group, positions = [], job.offsets[-1]
         group.append(number)
     yield group
 

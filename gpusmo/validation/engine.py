@@ -17,15 +17,13 @@ from sklearn.base import clone, is_outlier_detector
 from sklearn.utils import gen_batches
 
 from gpusmo.data.devices import backend_for
-from gpusmo.data.inputs import located, row_width
+from gpusmo.data.inputs import located
 from gpusmo.kernels.arrays import take_rows
-from gpusmo.kernels.problem import Array, Floats
+from gpusmo.kernels.problem import Floats
 from gpusmo.model.report import Convergence
 from gpusmo.model.samples import Samples
 from gpusmo.solver import memory_budget
-from gpusmo.training.jobs import Job, Outcome
 from gpusmo.training.scheduling import Engine, run
-from gpusmo.training.stacking import stacked, stacks, unstacked
 from gpusmo.validation.folds import Folds, joined
 from gpusmo.validation.held_out import Solved
 from gpusmo.validation.narrowing import narrowed
@@ -39,9 +37,6 @@ HELD_SHARE = 1 / 8
 POSITION_BYTES = 16
 # The bytes that a job holds for each row of each fold: its members, targets and weights.
 ROW_BYTES = 32
-# The rows up to which a lone fold's values of γ are one job, which spares the fixed costs of each
-# round. With more, threads that each take a job are quicker.
-STACKED_ROWS = 3000
 
 
 class CrossValidation:
@@ -211,12 +206,7 @@ class CrossValidation:
             left = size - min(held, self.held_bytes) // 2**20
             engine = replace(engine, settings=replace(engine.settings, cache_size=left))
         posed = [view.job_for(solved.training.job, solved.folds) for solved in jobs]
-        lone = len(folds) == 1 < len(posed) and len(posed[0]) == 1
-        if lone and len(posed[0].rows) <= STACKED_ROWS:
-            outcomes = _run_stacked(posed, view.X, engine, self.held_bytes)
-        else:
-            outcomes = run(posed, view.X, engine)
-        for solved, outcome in zip(jobs, outcomes, strict=True):
+        for solved, outcome in zip(jobs, run(posed, view.X, engine), strict=True):
             solved.outcome = outcome
         return jobs
 
@@ -246,15 +236,6 @@ class CrossValidation:
         if self._error_score == "raise":
             raise error
         self.failures.append(error.with_traceback(None) if self.failures else error)
-
-
-def _run_stacked(jobs: list[Job], X: Array, engine: Engine, room: float) -> list[Outcome]:
-    """`run`, with jobs that differ only in γ as one. Each needs a copy of the rows."""
-    numbers = stacks(dict(enumerate(jobs)), room / (8 * row_width(X)), len(jobs) * STACKED_ROWS)
-    groups = [[jobs[number] for number in group] for group in numbers]
-    wholes = list(map(stacked, groups))
-    parts = map(unstacked, run(wholes, X, engine), wholes, groups)
-    return [outcome for part in parts for outcome in part]
 
 
 def _paths(grid: list[dict[str, Any]]) -> list[list[int]]:
