@@ -28,14 +28,28 @@ Precision = type[np.float32] | type[np.float64]
 # A NumPy or CuPy array, or a SciPy or cupyx CSR matrix.
 Array = Any
 
+EPSILON = float(np.finfo(np.float64).eps)
+
+
+class Formula(NamedTuple):
+    """What the rest of the code knows of a kernel function. The defaults are those of none."""
+
+    code: int = -1  # its branch of `maths.kernel_value`
+    parameters: tuple[str, ...] = ()  # those of a `Kernel` that it reads
+    reads_norms: bool = False  # beside x·z
+    radial: bool = False  # whether it is exp(−γ·distance)
+    taxicab: bool = False  # whether its norms and distances are L1, and not squared L2
+
+
 FORMULAS = {
-    "linear": maths.LINEAR,
-    "poly": maths.POLY,
-    "rbf": maths.RBF,
-    "sigmoid": maths.SIGMOID,
-    "laplacian": maths.LAPLACIAN,
-    "tanimoto": maths.TANIMOTO,
+    "linear": Formula(maths.LINEAR),
+    "poly": Formula(maths.POLY, ("degree", "gamma", "coef0")),
+    "rbf": Formula(maths.RBF, ("gamma",), reads_norms=True, radial=True),
+    "sigmoid": Formula(maths.SIGMOID, ("gamma", "coef0")),
+    "laplacian": Formula(maths.LAPLACIAN, ("gamma",), reads_norms=True, radial=True, taxicab=True),
+    "tanimoto": Formula(maths.TANIMOTO, reads_norms=True),
 }
+GAMMA_KERNELS = tuple(name for name in FORMULAS if "gamma" in FORMULAS[name].parameters)
 
 
 def offsets_of(sizes: Ints) -> Ints:
@@ -90,13 +104,32 @@ class Kernel:
     function: Callable[[Any, Any], Any] | None = None
 
     @property
+    def formula(self) -> Formula:
+        return FORMULAS.get(self.name) or Formula()
+
+    @property
     def radial(self) -> bool:
-        return self.name in ("rbf", "laplacian")
+        return self.formula.radial
+
+    @property
+    def taxicab(self) -> bool:
+        return self.formula.taxicab
+
+    @property
+    def arguments(self) -> tuple[int, float, float, int]:
+        """What `maths.kernel_value` takes of it."""
+        return self.formula.code, float(self.rate), float(self.coef0), int(self.degree)
 
     @property
     def rate(self) -> float:
         """γ as `maths.kernel_value` takes it."""
         return self.gamma * math.log2(math.e) if self.radial else self.gamma
+
+    def largest_value(self, largest_norm: float) -> float:
+        """A bound on |K|, given the largest of `Values.norms`."""
+        if self.name == "poly":
+            return maths.polynomial(largest_norm, self.gamma, abs(self.coef0), self.degree)
+        return 1.0 if self.name in FORMULAS and self.name != "linear" else largest_norm
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,7 @@ def _rows(given: SimpleNamespace, stored: Stored, data: Dataset) -> Any:
     if X.shape[1] <= width:
         return X
     # A scaling has no range for a feature that was always zero, and drops it as svm-scale does.
-    counted = not stored.steps and stored.svm.kernel in ("rbf", "laplacian", "tanimoto")
+    counted = not stored.steps and stored.kernel.formula.reads_norms
     return widen(stored.svm, X) if counted else X[:, :width]
 
 

@@ -8,7 +8,6 @@ import numpy as np
 from sklearn.base import is_regressor
 
 from gpusmo.cli.showing import Report, formatted
-from gpusmo.data.gamma import GAMMA_KERNELS
 from gpusmo.io.basics import quoted
 from gpusmo.io.stored import Stored
 
@@ -88,9 +87,8 @@ def summary(stored: Stored) -> Report:
         report[key] = f"{report[key]}, {step}" if key in report else step
     if hasattr(svm, "support_"):
         kernel = stored.kernel
-        used = {"gamma": GAMMA_KERNELS, "degree": ["poly"], "coef0": ["poly", "sigmoid"]}
         report["kernel"] = kernel.name
-        report |= {key: getattr(kernel, key) for key, names in used.items() if kernel.name in names}
+        report |= {key: getattr(kernel, key) for key in kernel.formula.parameters}
         report["support_vectors"] = len(svm.support_)
     if fit := getattr(svm, "fit_report_", None):
         report |= {key: float(vars(svm)[key]) for key in ("C", "nu", "epsilon") if key in vars(svm)}

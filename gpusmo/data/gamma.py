@@ -9,8 +9,6 @@ from gpusmo.data.inputs import located, row_blocks
 from gpusmo.kernels.arrays import RemoteRows, is_sparse, namespace, row_sums, squared_norms, to_host
 from gpusmo.kernels.problem import Array, Floats
 
-GAMMA_KERNELS = ("rbf", "laplacian", "poly", "sigmoid")
-
 
 def scale_gammas(X: Array, members: np.ndarray) -> Floats:
     """(V,) 1 / (features · variance), over the rows as often as each (V, n) `members` has them."""

@@ -16,7 +16,7 @@ from sklearn.utils import Tags
 
 from gpusmo.data import inputs
 from gpusmo.data.cluster import on_cluster
-from gpusmo.data.gamma import GAMMA_KERNELS, scale_gammas
+from gpusmo.data.gamma import scale_gammas
 from gpusmo.data.inputs import Targets, is_dask
 from gpusmo.estimators.lazy import map_rows
 from gpusmo.estimators.parameters import (
@@ -26,7 +26,7 @@ from gpusmo.estimators.parameters import (
     device_names,
 )
 from gpusmo.kernels.arrays import RemoteRows, is_sparse, row_count
-from gpusmo.kernels.problem import FORMULAS, Array, Floats, Ints, Kernel
+from gpusmo.kernels.problem import FORMULAS, GAMMA_KERNELS, Array, Floats, Ints, Kernel
 from gpusmo.model.fitted import Model, extract, to_positions, with_idle_classes
 from gpusmo.model.libsvm import kind_of, to_libsvm
 from gpusmo.model.report import Convergence, fit_report

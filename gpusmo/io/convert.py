@@ -109,7 +109,7 @@ def widen(estimator: BaseSVM, X: Any) -> Any:
     As in LIBSVM, every support vector is zero there, so only their norm reaches the kernel.
     """
     width, fitted, X = estimator.n_features_in_, estimator._fitted, sp.csr_array(X)
-    norms = sp.linalg.norm(X[:, width:], 1 if estimator.kernel == "laplacian" else 2, axis=1)
+    norms = sp.linalg.norm(X[:, width:], 1 if fitted.kernel.taxicab else 2, axis=1)
     vectors = sp.csr_array(fitted.vectors)
     vectors.resize(vectors.shape[0], width + 1)
     vectors = vectors if sp.issparse(fitted.vectors) else vectors.toarray()

@@ -17,11 +17,6 @@ from gpusmo.model.fitted import Model
 from gpusmo.model.libsvm import LIBSVM_KERNELS, SVM_TYPES, kind_of, to_libsvm
 
 _KERNELS = {name: "polynomial" if name == "poly" else name for name in LIBSVM_KERNELS}
-_KERNEL_KEYS = {
-    "poly": ("degree", "gamma", "coef0"),
-    "rbf": ("gamma",),
-    "sigmoid": ("gamma", "coef0"),
-}
 _KEYS = (
     *("svm_type", "kernel_type", "degree", "gamma", "coef0", "nr_class", "total_sv"),
     *("rho", "label", "probA", "probB", "prob_density_marks", "nr_sv"),
@@ -53,7 +48,7 @@ def libsvm_lines(estimator: Any, first_index: int, calibration: list[float]) -> 
     header = {
         "svm_type": SVM_TYPES[kind],
         "kernel_type": _KERNELS[model.kernel.name],
-        **{key: getattr(model.kernel, key) for key in _KERNEL_KEYS.get(model.kernel.name, ())},
+        **{key: getattr(model.kernel, key) for key in model.kernel.formula.parameters},
         "nr_class": len(classes) or 2,
         "total_sv": len(model.support),
         "rho": [] if len(classes) == 1 else -model.thresholds,
@@ -94,7 +89,7 @@ def read_libsvm_model(path: PathLike, lines: list[str], width: int = 0) -> Store
     (classes,), (count,) = header.numbers("nr_class", int), header.numbers("total_sv", int)
     if classes < 1 or (classes != 2 and not kind.endswith("SVC")):
         raise FileError(path, f"nr_class is {classes}, which does not suit {SVM_TYPES[kind]}.")
-    pairs, keys = classes * (classes - 1) // 2, _KERNEL_KEYS.get(name, ())
+    pairs, keys = classes * (classes - 1) // 2, Kernel(name).formula.parameters
     kernel = Kernel(
         name, **{k: header.numbers(k, int if k == "degree" else float)[0] for k in keys}
     )

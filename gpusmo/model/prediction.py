@@ -29,7 +29,7 @@ from gpusmo.kernels.arrays import (
     to_host,
 )
 from gpusmo.kernels.host import interrupts
-from gpusmo.kernels.problem import FORMULAS, Array, Floats, Ints, Kernel, Points
+from gpusmo.kernels.problem import EPSILON, FORMULAS, Array, Floats, Ints, Kernel, Points
 from gpusmo.kernels.protocol import Backend
 from gpusmo.model.sums import Evaluator, block_sums
 from gpusmo.solver.centring import narrowed, used_columns
@@ -48,7 +48,6 @@ NORMAL_VALUES = 2**25
 # An error in a linear model's values from which its normals are summed in long double, and its rows
 # are centred first.
 LINEAR_ROUNDING = 1e-7
-_EPSILON = float(np.finfo(np.float64).eps)
 
 # Turns (outputs, m) decision values into the results for m rows, in the same array namespace.
 Finish = Callable[[Array], Array]
@@ -101,7 +100,7 @@ class Expansion:
         )
 
     def _narrowed(self, X: Array) -> Array:
-        return X if self._used is None else narrowed(X, self._used, self.kernel.name == "laplacian")
+        return X if self._used is None else narrowed(X, self._used, self.kernel.taxicab)
 
     @cached_property
     def _normals(self) -> Array:
@@ -110,7 +109,7 @@ class Expansion:
         vectors = csr_array(vectors) if is_sparse(vectors) else vectors
         terms = np.abs(self.weights.data) * squared_norms(vectors)[self.weights.indices]
         sums = np.append(0.0, terms.cumsum())[self.weights.indptr]
-        if _EPSILON * (sums[1:] - sums[:-1]).max() < LINEAR_ROUNDING:
+        if EPSILON * (sums[1:] - sums[:-1]).max() < LINEAR_ROUNDING:
             return self.weights @ vectors
         return (self.weights.astype(np.longdouble) @ vectors.astype(np.longdouble)).astype(
             np.float64
@@ -121,7 +120,7 @@ class Expansion:
         centre = self._points.centre
         return (
             centre is not None
-            and _EPSILON * (abs(self._normals) @ abs(centre)).max() > LINEAR_ROUNDING
+            and EPSILON * (abs(self._normals) @ abs(centre)).max() > LINEAR_ROUNDING
         )
 
     @cached_property

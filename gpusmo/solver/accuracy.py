@@ -63,7 +63,7 @@ class Sensitivity:
             np.add.reduceat(terms, firsts).max() ** (0.5 / self._power)
             for terms in (squares * (norms / (self._reach or 1)) ** self._power, squares)
         )
-        affine = kernel.name in ("poly", "sigmoid")
+        affine = "coef0" in kernel.formula.parameters
         self._slope = spread * self._reach**0.5 * (kernel.gamma if affine else 1)
         self._constant = plain * (affine * abs(kernel.coef0) + (kernel.name == "sigmoid"))
 
@@ -76,7 +76,7 @@ class Sensitivity:
             elif kernel.radial:
                 # Beyond the farthest support vector, kernel values fall faster than errors grow.
                 exponents = kernel.rate * np.minimum(norms, self._reach)
-                lossy = kernel.name == "laplacian" or not self._by_differences
+                lossy = kernel.taxicab or not self._by_differences
                 growth = 1 + 2 * np.sqrt(exponents) + lossy * exponents
             else:
                 growth = (

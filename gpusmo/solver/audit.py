@@ -44,7 +44,7 @@ def exact_sums(
     """
     data, formula = points.data, kernel.name in FORMULAS
     width = 1 if not formula else data.nnz // row_count(data) if is_sparse(data) else data.shape[1]
-    width *= 8 if kernel.name == "laplacian" else 1
+    width *= 8 if kernel.taxicab else 1
     height = min(_MOST_ROWS, max(1, _CHUNK // max(width, len(targets))))
     sums = np.zeros((-(-len(sources) // height), 2, len(targets)), np.longdouble)
     right = _rows(points.take(targets), kernel)
@@ -81,7 +81,7 @@ def _block(kernel: Kernel, data: Array, x: Array, z: Array) -> Array:
         return data[x[:, None], z].astype(np.float64)
     if kernel.name == "callable":
         return call_kernel(kernel, x, z)
-    taxicab, xp = kernel.name == "laplacian", namespace(x)
+    taxicab, xp = kernel.taxicab, namespace(x)
     norm = (lambda rows: row_sums(abs(rows))) if taxicab else squared_norms
     products, left, right = _overlaps(x, z) if taxicab else _products(x, z), norm(x), norm(z)
     norms = left[:, None] + right
@@ -90,8 +90,7 @@ def _block(kernel: Kernel, data: Array, x: Array, z: Array) -> Array:
             least = norms[:, row] * (1 - 1e-12) - 2 * products[:, row]
             near = xp.nonzero(kernel.rate * least < _NEAR)[0]
             products[near, row], norms[near, row] = 0.0, norm(x[near] - z[xp.full(len(near), row)])
-    formula = (kernel.rate, kernel.coef0, kernel.degree)
-    return maths.kernel_value(FORMULAS[kernel.name], products, norms, *formula)
+    return maths.kernel_value(kernel.formula.code, products, norms, *kernel.arguments[1:])
 
 
 def _products(x: Array, z: Array) -> Array:

@@ -61,7 +61,7 @@ def _counted_share(points: Points, kernel: Kernel) -> float:
     drawn = np.random.default_rng(0).integers(len(points.rows), size=2 * _SAMPLE)
     left, right = np.split(_coordinates(points.take(drawn)), 2)
     apart = np.abs(left[::2, None] - right)
-    distances = np.einsum("ijk->ij", apart if kernel.name == "laplacian" else apart * apart)
+    distances = np.einsum("ijk->ij", apart if kernel.taxicab else apart * apart)
     share = np.count_nonzero(distances < _TYPICAL_BITS / kernel.rate) / distances.size
     return float(share) if share <= _MOST_SHARE else 1.0
 
@@ -168,7 +168,7 @@ class LocalValues(Values):
         with np.errstate(divide="ignore", invalid="ignore"):
             reaches = np.fmax(np.log2(sizes / least), 0.0) / self._kernel.rate
         # Allow for the rounding of the coordinates.
-        taxicab = self._kernel.name == "laplacian"
+        taxicab = self._kernel.taxicab
         blur = 2.0**-22 * np.einsum("ij->i", np.abs(points))
         reaches = reaches + blur if taxicab else (np.sqrt(reaches) + blur) ** 2
         everything = Lists(np.arange(len(weights)), sources.offsets)

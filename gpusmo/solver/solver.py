@@ -7,54 +7,40 @@ solve moves down one only when the rung that it is on stalls, or stops shrinking
 import contextlib
 import copy
 import math
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from gpusmo.kernels import maths
 from gpusmo.kernels.host import interrupts
 from gpusmo.kernels.problem import (
-    FORMULAS,
+    EPSILON,
     Batch,
     Flags,
     Floats,
     Ints,
     Kernel,
     Points,
-    Precision,
     summed,
 )
 from gpusmo.kernels.protocol import Backend
 from gpusmo.solver import tiny
-from gpusmo.solver.gram import Gram, load_gram
 from gpusmo.solver.journal import Journal
 from gpusmo.solver.locality import local_order
 from gpusmo.solver.memory import Budget
 from gpusmo.solver.optimality import Optimality
-from gpusmo.solver.plan import Plan
+from gpusmo.solver.precision import HOPELESS, SINGLE_RANGE, Operator
 from gpusmo.solver.records import Neighbour, Settings, Solution, Stop
-from gpusmo.solver.rounds import Method, descend, make_resident
-from gpusmo.solver.screening import screen
+from gpusmo.solver.rounds import Method
 from gpusmo.solver.statistics import OutOfTimeError, Statistics
-from gpusmo.solver.verification import Verifier, snap_to_bounds
+from gpusmo.solver.sub_batches import run_sub_batches
+from gpusmo.solver.verification import AIM, Verifier, snap_to_bounds
 
-# Up to this many rows float64 costs little, and is used throughout.
-_SMALL = 1024
-# float32 is tried only for magnitudes within this factor of 1, and for tol above the next.
-_SINGLE_RANGE, _SINGLE_TOL = 1e12, 1e-6
-# Where kernel values are larger than this, a problem that pair steps cannot solve is refused.
-_HOPELESS = float(np.finfo(np.float32).max)
 # An infinite bound stands at this many times 1/K. By then float64 has no digit left to give.
 _RUNAWAY = 1e12
 # Bytes that a position takes in a batch, its solution and the checks on them.
 _POSITION_BYTES = 400
 # The fewest and the most positions in a batch. More spread the cost of a round over more problems.
 _BATCH_RANGE = 1 << 12, 1 << 21
-# Below this, halving the budget after running out of memory has nothing left to give.
-_LEAST_BUDGET = 1 << 20
-
-_EPSILON = float(np.finfo(np.float64).eps)
 
 
 class Solver:
@@ -68,27 +54,24 @@ class Solver:
         self._statistics = Statistics(settings, backend.counts)
         self.counts = self._statistics.counts
         self._exit = contextlib.ExitStack()
-        self._gram: Gram | None = None
-        self.magnitude = 1.0  # a bound on |K|, once a batch has been solved
+        self._operator: Operator | None = None
         self._rough: Floats | None = None  # the errors that screening has left in the outputs
-        # A callable's values cost no more in float64, and nothing tells how they would round.
-        self._single = len(points.rows) > _SMALL and kernel.name != "callable"
 
     @property
     def float32_limit(self) -> float:
         """The sensitivity up to which a row can be predicted in float32; see `accuracy`."""
-        return self._verifier.float32_limit if self._single else 0.0
+        return self._verifier.float32_limit if self._loaded.is_single else 0.0
 
     def __enter__(self) -> "Solver":
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._backend.activate())
             self._budget = Budget(self._backend, self._settings.cache_size, self._settings.sharers)
             self._exit = stack.pop_all()
-        self._load = partial(load_gram, self._backend, self._kernel, self._budget.total // 8)
         return self
 
     def __exit__(self, *_: Any) -> None:
-        self._gram = None
+        if self._operator:  # its memory must be free before the device is left
+            vars(self._operator).pop("gram", None)
         self._exit.close()
 
     def batch_limit(self, positions: int) -> int:
@@ -97,25 +80,26 @@ class Solver:
         return min(max(room // _POSITION_BYTES, _BATCH_RANGE[0]), _BATCH_RANGE[1])
 
     @property
+    def magnitude(self) -> float:
+        """A bound on |K|, once a batch has been solved."""
+        return self._loaded.magnitude
+
+    @property
     def finest_gap(self) -> float:
         """The least gap worth asking for, where β is about 1, once a batch has been solved.
 
         Outputs that cancel to zero show no noise, so a finer one can be chased for minutes.
         """
-        return 4 * _EPSILON * min(1.0, self.magnitude)
+        return 4 * EPSILON * min(1.0, self.magnitude)
 
     @property
     def spread(self) -> float:
         """`Gram.spread`, once a batch has been solved."""
-        return self._current.spread
-
-    def matrix(self) -> Floats:
-        """The whole Gram matrix, in float64 on the host."""
-        return self._operator(np.float64).block(np.arange(len(self._points.rows)))
+        return self._loaded.gram.spread
 
     def solve(self, batch: Batch, near: Neighbour | None = None, spent: Ints | int = 0) -> Solution:
         """`spent` is the steps that each problem has taken before, and that its limit covers."""
-        if self._gram is None:
+        if self._operator is None:
             self._start(batch)
         store, positions = self._settings.checkpoint, None
         if self._order is not None:
@@ -141,27 +125,25 @@ class Solver:
             self._order = self._statistics.timed(
                 "prepare", local_order, self._points, self._kernel, batch.bounds
             )
-        if self._order is not None:
-            self._points = self._points.take(self._order)
-        self._verifier = Verifier(self._points, self._kernel, self._load, self._statistics)
-        self._operator(
-            np.float32 if self._single and batch.tol.min() >= _SINGLE_TOL else np.float64
-        )
+        points = self._points if self._order is None else self._points.take(self._order)
+        room, tol = self._budget.total // 8, float(batch.tol.min())
+        self._operator = Operator(self._backend, points, self._kernel, room, tol, self._statistics)
+        self._verifier = Verifier(self._operator, self._statistics)
 
     def _solve(
         self, batch: Batch, near: Neighbour | None, spent: Ints | int, journal: Journal | None
     ) -> Solution:
-        statistics = self._statistics
+        operator, settings, statistics = self._loaded, self._settings, self._statistics
         settled = (near is not None or batch.outputs is not None) and _largest(batch.beta) > 0
         fresh = near is None and batch.outputs is None and journal is None
         batch, lag = self._prepare(batch, near, spent)
-        if fresh and tiny.is_tiny(self._current, batch, self._settings):
+        if fresh and tiny.is_tiny(operator.gram, batch, settings):
             if solution := self._solve_tiny(batch, lag):
                 return solution
             lag = None
         pending, hopeful = np.ones((2, len(batch)), np.bool_)
         best_gap, best_objective = np.full((2, len(batch)), np.inf)
-        newton, double, noise, solved = False, False, 0.0, ~pending
+        newton, double, goals, solved = False, False, AIM * batch.tol, ~pending
         if journal:
             settled |= journal.open(batch, lag)
             try:
@@ -175,17 +157,21 @@ class Solver:
                     self._go_double(batch)
                     if journal:
                         journal.reach(1 + newton)
-                goals = np.maximum(self._verifier.aim * batch.tol, noise)
-                goals[~pending | solved] = np.inf
-                self._run_sub_batches(batch, goals, newton, settled, lag)
+                goals[~pending | solved], rule = np.inf, "newton" if newton else settings.selection
+                method = Method(
+                    rule, settings.working_set_size, self._budget, settings.shrinking, settled
+                )
+                rough = None if newton else self._rough
+                run_sub_batches(operator, batch, goals, method, statistics, lag, rough)
                 snap_to_bounds(batch, self.magnitude)
                 with interrupts.checked(statistics.check_time):
-                    kkt, noise = self._verifier.verify(self._current, batch, pending, self._rough)
+                    kkt, noise, doubt = verdict = self._verifier.verify(batch, pending, self._rough)
             except OutOfTimeError:
                 return self._cut_short(batch, known=lag is None)
-            if not noise < (batch.tol.max() if self.magnitude > _HOPELESS else math.inf):
-                raise _overflow(self._kernel)
-            gap, stalled, lag = kkt.gap, statistics.stalled, None
+            if not noise < (batch.tol.max() if self.magnitude > HOPELESS else math.inf):
+                raise self._loaded.overflow()
+            gap, goals = kkt.gap + doubt, verdict.goals(batch.tol)
+            stalled, lag = statistics.stalled, None
             statistics.objective = kkt.objective.copy()
             unmet = gap > np.maximum(batch.tol, 2 * noise)
             if not unmet.any():
@@ -199,10 +185,10 @@ class Solver:
             statistics.forgive()
             tried, pending = pending, unmet & hopeful & statistics.may_go_on()
             stuck = (pending & tried & (stalled | ~closer)).any()
-            if not pending.any() or (stuck and self.magnitude > _HOPELESS):
+            if not pending.any() or (stuck and self.magnitude > HOPELESS):
                 break
             if stuck and not newton:
-                newton = self._current.precision is np.float64 or bool(stalled[pending].any())
+                newton = not operator.is_single or bool(stalled[pending].any())
                 double = True
             best_gap = np.minimum(gap, best_gap)
             best_objective = np.minimum(kkt.objective, best_objective)
@@ -214,10 +200,10 @@ class Solver:
 
     def _solve_tiny(self, batch: Batch, lag: Floats | None) -> Solution | None:
         """Returns None if one round leaves more to do, or to check."""
-        gram, statistics = self._current, self._statistics
+        gram, statistics = self._loaded.gram, self._statistics
         tiny.solve_whole(gram, batch, self._budget, statistics, lag)
         steps = int(statistics.steps.max())
-        if not tiny.needs_no_audit(gram, batch, self._points, self._kernel, self.magnitude, steps):
+        if not tiny.needs_no_audit(self._loaded, batch, steps):
             return None
         snap_to_bounds(batch, self.magnitude)
         if not ((kkt := Optimality(batch)).gap <= batch.tol).all():
@@ -231,10 +217,10 @@ class Solver:
         statistics = self._statistics
         statistics.follow(journal, batch)
         if journal.rung:
-            self._operator(np.float64)
+            self._loaded.go_double()
         with interrupts.checked(statistics.check_time):
             for behind, lag in journal.lags():
-                statistics.reconstruct("start", self._current, batch, behind, lag)
+                statistics.reconstruct("start", self._loaded.gram, batch, behind, lag)
         statistics.restate(Optimality(batch))
         return batch.total(journal.exact(batch)) > 0
 
@@ -244,8 +230,8 @@ class Solver:
         The objective was followed round by round, and so is `known` if the first outputs were.
         """
         statistics, gap = self._statistics, np.full(len(batch), np.inf)
-        self._single = False
-        levels = self._verifier.sampled_levels(self._current, batch)
+        self._verifier.float32_limit = 0.0  # since no audit has measured the rounding
+        levels = self._verifier.sampled_levels(batch)
         objective = statistics.objective if known else np.full(len(batch), np.nan)
         statistics.close(objective, batch.total(batch.beta != 0), gap)
         stop = np.full(len(batch), Stop.MAX_TIME, np.int64)
@@ -283,8 +269,8 @@ class Solver:
             floor[batch.total(open_above | open_below) > 0] = -reach * pull / 4
             batch.upper = np.where(open_above, reach, batch.upper)
             batch.lower = np.where(open_below, -reach, batch.lower)
-        if not 1 / _SINGLE_RANGE < reach <= 10 * _SINGLE_RANGE:
-            self._operator(np.float64)
+        if not 1 / SINGLE_RANGE < reach <= 10 * SINGLE_RANGE:
+            self._loaded.go_double()
         lag = None
         if batch.outputs is None:
             self._rough = (
@@ -298,124 +284,26 @@ class Solver:
         return batch, lag if lag is not None and lag.any() else None
 
     @property
-    def _current(self) -> Gram:
-        assert self._gram is not None
-        return self._gram
-
-    def _operator(self, precision: Precision) -> Gram:
-        """Make the Gram operator one of at least this precision."""
-        if self._gram is not None and precision in (np.float32, self._gram.precision):
-            return self._gram
-        self._gram = None
-        self._gram = gram = self._statistics.timed(
-            "prepare", self._load, self._points, precision, True
-        )
-        largest_norm = float(gram.norms.max())
-        self.magnitude = _largest_value(self._kernel, largest_norm)
-        if precision is np.float64:
-            self._single = False
-            if not (self.magnitude < 1e150 and largest_norm < 1e300):
-                raise _overflow(self._kernel)
-        else:
-            scales = (self.magnitude, largest_norm, self._kernel.gamma or 1.0)
-            if not all(1 / _SINGLE_RANGE < scale < _SINGLE_RANGE for scale in scales):
-                del gram
-                return self._operator(np.float64)
-        return gram
+    def _loaded(self) -> Operator:
+        assert self._operator is not None
+        return self._operator
 
     def _go_double(self, batch: Batch) -> None:
-        if self._current.precision is np.float32:
-            self._operator(np.float64)
-            with interrupts.checked(self._statistics.check_time):
-                everything = np.ones(batch.beta.shape[1], np.bool_)
-                recompute = self._statistics.recompute
-                self._statistics.timed("refresh", recompute, self._current, batch, everything)
-
-    def _run_sub_batches(
-        self, batch: Batch, goals: Floats, newton: bool, settled: bool, lag: Floats | None
-    ) -> None:
-        """Descend on the problems with a finite goal, as many at a time as the budget allows."""
-        settings, waiting, late = self._settings, np.isfinite(goals).nonzero()[0], False
-        rule = "newton" if newton else settings.selection
-        method = Method(rule, settings.working_set_size, self._budget, settings.shrinking, settled)
-        while len(waiting):
-            try:
-                plan = method.plan(self._current, batch)
-                if plan.resident and len(batch) > plan.sub_batch:
-                    make_resident(self._current, method, self._statistics)
-                    plan = method.plan(self._current, batch)
-                rough = None if method.settled or newton else self._rough_operator(plan)
-                while len(waiting):
-                    late |= self._run(batch, goals, waiting[: plan.sub_batch], method, lag, rough)
-                    waiting = waiting[plan.sub_batch :]
-            except MemoryError:
-                if self._budget.total <= _LEAST_BUDGET:
-                    raise
-                self._budget.total //= 2
-                self._current.release(memory=True)
-        if late:
-            raise OutOfTimeError
-
-    def _rough_operator(self, plan: Plan) -> Gram | None:
-        """One to screen with, where rows are expensive and few of them may matter."""
-        if self._rough is None or plan.resident or not (plan.screens and self._settings.shrinking):
-            return None
-        return self._statistics.timed("prepare", self._current.rough)
-
-    def _run(
-        self,
-        batch: Batch,
-        goals: Floats,
-        problems: Ints,
-        method: Method,
-        lag: Floats | None,
-        rough: Gram | None,
-    ) -> bool:
-        """Run one sub-batch, and return whether time ran out midway.
-
-        The batch changes only when it ends, so one that runs out of memory can be run again.
-        """
-        part, positions = (
-            batch.take(problems) if len(problems) < len(batch) else (copy.copy(batch), slice(None))
-        )
-        assert batch.outputs is not None and part.outputs is not None
-        part.beta, part.outputs, late = part.beta.copy(), part.outputs.copy(), False
-
-        def check() -> None:
-            if self.magnitude > _HOPELESS and (
-                self._statistics.stalled.any() or self._statistics.gap.max() > _HOPELESS
-            ):
-                raise _overflow(self._kernel)
-            if part.beta.any():  # else there is no model to return yet
-                self._statistics.check_time()
-
-        try:
-            with self._statistics.narrowed(problems, part, positions), interrupts.checked(check):
-                self._statistics.note_part()  # an attempt that ran out of memory went elsewhere
-                rest = (
-                    part,
-                    goals[problems],
-                    method,
-                    self._statistics,
-                    None if lag is None else lag[positions],
+        if self._loaded.is_single:
+            self._loaded.go_double()
+            statistics, everything = self._statistics, np.ones(batch.beta.shape[1], np.bool_)
+            with interrupts.checked(statistics.check_time):
+                statistics.timed(
+                    "refresh", statistics.recompute, self._loaded.gram, batch, everything
                 )
-                if rough is None or self._rough is None:
-                    descend(self._current, *rest)
-                else:
-                    self._rough[positions] = screen(self._current, rough, self._kernel, *rest)
-        except OutOfTimeError:
-            late = True
-            self._current.release()
-        batch.beta[:, positions], batch.outputs[positions] = part.beta, part.outputs
-        return late
 
     def _reasons(self, batch: Batch, gap: Floats) -> Ints:
         statistics = self._statistics
         stop = np.zeros(len(batch), np.int64)
         short = gap > batch.tol
         if short.any():
-            if self.magnitude > _HOPELESS:
-                raise _overflow(self._kernel)
+            if self.magnitude > HOPELESS:
+                raise self._loaded.overflow()
             stop[short] = Stop.MAX_TIME if statistics.out_of_time() else Stop.PRECISION
             stop[short & (statistics.steps_left() <= 0)] = Stop.MAX_ITER
         stop[statistics.unbounded()] = Stop.UNBOUNDED
@@ -424,18 +312,3 @@ class Solver:
 
 def _largest(values: Floats) -> float:
     return max(float(values.max()), -float(values.min()))
-
-
-def _largest_value(kernel: Kernel, largest_norm: float) -> float:
-    """A bound on |K|, given the largest squared norm."""
-    if kernel.name == "poly":
-        return maths.polynomial(largest_norm, kernel.gamma, abs(kernel.coef0), kernel.degree)
-    return 1.0 if kernel.name in FORMULAS and kernel.name != "linear" else largest_norm
-
-
-def _overflow(kernel: Kernel) -> ValueError:
-    remedy = ", or lower gamma or degree" if kernel.name == "poly" else ""
-    return ValueError(
-        f"The values of the {kernel.name} kernel overflow on this data: they are too large for "
-        f"the dual coefficients to be finite and accurate. Scale the features down{remedy}."
-    )

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from gpusmo.kernels.problem import FORMULAS, Batch, Floats, Kernel, Points
+from gpusmo.kernels.problem import EPSILON, FORMULAS, Batch, Floats
 from gpusmo.solver.descent import Descent
 from gpusmo.solver.gram import Gram
 from gpusmo.solver.memory import Budget
 from gpusmo.solver.plan import TINY_PROBLEM, Plan
+from gpusmo.solver.precision import Operator
 from gpusmo.solver.records import Settings
 from gpusmo.solver.statistics import Statistics
 from gpusmo.solver.verification import AIM
@@ -18,8 +19,6 @@ _BATCH = 2048
 _STEPS = 32
 # The share of tol that rounding may take up at worst.
 _NEGLIGIBLE = 0.02
-
-_EPSILON = float(np.finfo(np.float64).eps)
 
 
 def is_tiny(gram: Gram, batch: Batch, settings: Settings) -> bool:
@@ -34,18 +33,17 @@ def is_tiny(gram: Gram, batch: Batch, settings: Settings) -> bool:
     )
 
 
-def needs_no_audit(
-    gram: Gram, batch: Batch, points: Points, kernel: Kernel, magnitude: float, steps: int
-) -> bool:
+def needs_no_audit(operator: Operator, batch: Batch, steps: int) -> bool:
     """Whether the outputs are true even if every rounding, since they were zero, went one way."""
+    kernel, points, gram = operator.kernel, operator.points, operator.gram
     if kernel.name not in FORMULAS:
         return False
     growth = kernel.degree + 1.0 if kernel.name == "poly" else 1.0
     if kernel.radial or kernel.name == "sigmoid":
         growth += 4 * kernel.rate * float(gram.norms.max())
     roundings = growth * (points.data.shape[1] + 8) + steps + TINY_PROBLEM
-    terms = magnitude * TINY_PROBLEM * float((batch.upper - batch.lower).max())
-    return bool(_EPSILON * roundings * terms <= _NEGLIGIBLE * batch.tol.min())
+    terms = operator.magnitude * TINY_PROBLEM * float((batch.upper - batch.lower).max())
+    return bool(EPSILON * roundings * terms <= _NEGLIGIBLE * batch.tol.min())
 
 
 def solve_whole(

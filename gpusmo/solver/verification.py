@@ -1,14 +1,15 @@
 """Apply the accuracy rule to a solved batch: its gap and held-out outputs become true."""
 
 import math
-from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-from gpusmo.kernels.problem import Batch, Flags, Floats, Kernel, Points, Precision, summed
+from gpusmo.kernels.problem import EPSILON, Batch, Flags, Floats, Precision, summed
 from gpusmo.solver.accuracy import audit, check_agreement
 from gpusmo.solver.gram import Gram
 from gpusmo.solver.optimality import Optimality
+from gpusmo.solver.precision import Operator
 from gpusmo.solver.statistics import Statistics
 
 # Descents aim at this share of tol.
@@ -16,11 +17,9 @@ AIM = 0.9
 # The true gap may be this many times tol. Errors that cannot carry it further are left alone.
 _PROMISE = 1.1
 # With kernel values at hand, a descent to at least this share of tol is quicker than a refresh.
-_LEAST_AIM = 0.25
+_LEAST_SHARE = 0.25
 # Rows within this many times their error of violating the KKT conditions are refreshed.
 _BAND = 10
-# So are all the support vectors, for an exact objective, if that adds at most this share of work.
-_CHEAP_REFRESH = 0.05
 # A held-out output, or a prediction, may be in error by this share of tol.
 _ALLOWED = 0.8
 # Where many equal terms round the same way, their error is about this share of Σ|Kβ| in float32.
@@ -33,8 +32,6 @@ _LEAST_SAMPLED = 8
 _STRAY = 1e-11
 # It is put back, unless that is more than this share of its box, or of tol in the outputs.
 _NEGLIGIBLE = 1e-3
-
-_EPSILON = float(np.finfo(np.float64).eps)
 
 
 def snap_to_bounds(batch: Batch, magnitude: float) -> None:
@@ -54,41 +51,41 @@ def snap_to_bounds(batch: Batch, magnitude: float) -> None:
     batch.beta.put(free[near], np.where(beta - lower < upper - beta, lower, upper)[near])
 
 
-class Verifier:
-    """Lasts as long as a Solver. `load` makes an operator of some points in some precision."""
+class Verdict(NamedTuple):
+    kkt: Optimality
+    noise: float  # float64's, in the outputs that matter
+    doubt: float = 0.0  # what rounding may add to the gap, where that was not mended
 
-    def __init__(
-        self,
-        points: Points,
-        kernel: Kernel,
-        load: Callable[[Points, Precision], Gram],
-        statistics: Statistics,
-    ) -> None:
-        self._points, self._kernel, self._load, self._statistics = points, kernel, load, statistics
+    def goals(self, tol: Floats) -> Floats:
+        """For the next descent: gaps that leave room for the doubt."""
+        return np.maximum(AIM * np.minimum(tol, _PROMISE * tol - self.doubt), self.noise)
+
+
+class Verifier:
+    """Lasts as long as a Solver."""
+
+    def __init__(self, operator: Operator, statistics: Statistics) -> None:
+        self._operator, self._statistics = operator, statistics
+        self._points, self._kernel = operator.points, operator.kernel
         self._turn = 0
         # By precision. It never falls, because a warm start keeps the last solve's errors.
         self._roundoffs: dict[Precision, float] = {}
         self.float32_limit = math.inf
-        self.aim = AIM  # for the next descent
 
-    def verify(
-        self, gram: Gram, batch: Batch, changed: Flags, rough: Floats | None
-    ) -> tuple[Optimality, float]:
-        """Refresh the changed problems' outputs where needed. Also returns float64's noise.
+    def verify(self, batch: Batch, changed: Flags, rough: Floats | None) -> Verdict:
+        """Refresh the changed problems' outputs where needed.
 
         `rough` has the errors that screening has left, and is cleared where they are mended.
         """
-        self._turn, self.aim = self._turn + 1, AIM
-        kkt = Optimality(batch)
-        norms = gram.norms
-        precision = gram.precision
-        tol = float(batch.tol.min())
+        self._turn += 1
+        gram, kkt, tol = self._operator.gram, Optimality(batch), float(batch.tol.min())
+        norms, precision = gram.norms, gram.precision
         check = self._statistics.timed(
             "audit", audit, self._points, self._kernel, batch, norms, precision, self._turn, rough
         )
-        noise = 4 * _EPSILON * max(float(batch.linear.max()), -float(batch.linear.min()))
+        noise = 4 * EPSILON * max(float(batch.linear.max()), -float(batch.linear.min()))
         if not np.isfinite(check.drifts(batch)).all():
-            return kkt, math.inf
+            return Verdict(kkt, math.inf)
         roundoff = max(check.roundoff(batch, norms, precision), self._roundoffs.get(precision, 0.0))
         self._roundoffs[precision] = roundoff
         if precision is np.float32:
@@ -100,32 +97,23 @@ class Verifier:
         if rough is not None and rough.any():
             doubtful = (rough > 0) & (kkt.slacks.min(axis=0) <= rough)
         if roundoff * worst <= (1 - AIM) * tol and not doubtful.any():
-            return kkt, noise
+            return Verdict(kkt, noise)
 
         errors, slacks = roundoff * check.sensitivity(norms)[batch.rows], kkt.slacks.min(axis=0)
-        tols, support = batch.tol.repeat(batch.sizes), batch.beta.any(axis=0)
-        gaps = kkt.gap.repeat(batch.sizes)
+        tols, gaps = batch.tol.repeat(batch.sizes), kkt.gap.repeat(batch.sizes)
         harmless = np.maximum((1 - AIM) * tols, (_PROMISE * tols - gaps.clip(0)) / 2)
         stale = (errors > harmless) & (slacks <= gaps + _BAND * errors)
         at_hand = gram.values.costs.in_memory or gram.cache is not None
         if self._turn == len(batch) == 1 and at_hand and stale.any() and not doubtful.any():
-            error = float(errors[stale].max())
-            if _PROMISE - 2 * error / tol >= _LEAST_AIM and kkt.gap[0] <= tol:
-                self.aim = AIM * (_PROMISE - 2 * error / tol)
-                kkt.gap += 2 * error  # which is beyond tol, so the descent goes on
-                return kkt, noise
-        if (
-            stale.any()
-            and (batch.total(support) ** 2).sum()
-            < _CHEAP_REFRESH * self._statistics.counts.kernel_values
-        ):
-            stale |= support
+            doubt = 2 * float(errors[stale].max())
+            if _PROMISE - doubt / tol >= _LEAST_SHARE and kkt.gap[0] <= tol:
+                return Verdict(kkt, noise, doubt)
         stale |= doubtful | ((slacks == np.inf) & (errors > _ALLOWED * tols))
         stale &= changed.repeat(batch.sizes)
         if not stale.any():
-            return kkt, noise
+            return Verdict(kkt, noise)
         stale[check.positions] = True
-        self._statistics.timed("refresh", self._refresh, gram, batch, stale, support)
+        self._statistics.timed("refresh", self._refresh, gram, batch, stale)
         if rough is not None:
             rough[stale] = 0.0
         # Two float64 computations now stand side by side, and differ only by rounding.
@@ -133,9 +121,9 @@ class Verifier:
         difference = float(drifts.max()) - tol
         check_agreement(self._kernel, gram.backend.name, difference, check.magnitude + worst)
         matters = kkt.slacks[:, check.positions].min(axis=0) <= tol + _BAND * drifts
-        return kkt, float(drifts.max(where=matters, initial=noise))
+        return Verdict(kkt, float(drifts.max(where=matters, initial=noise)))
 
-    def sampled_levels(self, gram: Gram, batch: Batch) -> Floats:
+    def sampled_levels(self, batch: Batch) -> Floats:
         """`Optimality.levels` from a few rows of each problem, whose outputs are computed now."""
         assert batch.outputs is not None
         count = max(_LEAST_SAMPLED, _SAMPLED_ROWS // len(batch))
@@ -147,19 +135,19 @@ class Verifier:
             edges = positions.searchsorted(batch.offsets)
             picks = edges[:-1, None] + np.diff(edges)[:, None] * np.arange(count) // count
             sample[positions[picks[np.diff(edges) > 0]]] = True
-        batch.outputs[sample] = gram.product(batch, sample, summed(batch.beta))
+        batch.outputs[sample] = self._operator.gram.product(batch, sample, summed(batch.beta))
         problems = np.arange(len(batch))
         part = batch.restrict(
             sample.nonzero()[0], batch.lists(sample).offsets, problems[:, None], problems
         )
         return Optimality(part).levels
 
-    def _refresh(self, gram: Gram, batch: Batch, stale: Flags, support: Flags) -> None:
+    def _refresh(self, gram: Gram, batch: Batch, stale: Flags) -> None:
         """Compute some outputs again from β, in float64."""
         assert batch.outputs is not None
         if gram.precision is not np.float64:
             needed = np.zeros(len(self._points.rows), np.bool_)
-            needed[batch.rows[stale | support]] = True
-            gram = self._load(self._points.take(needed.nonzero()[0]), np.float64)
+            needed[batch.rows[stale | batch.beta.any(axis=0)]] = True
+            gram = self._operator.load(self._points.take(needed.nonzero()[0]), np.float64)
             gram = gram.subset(np.maximum(needed.cumsum() - 1, 0))
         self._statistics.recompute(gram, batch, stale)

@@ -30,8 +30,10 @@ _NEARLY = 1.1
 # The active variables have settled once they are at most this many times the support. Sooner, a
 # set of them all draws in rows that are dropped again.
 _SETTLED = 1.25
-# Even so, if rows are coupled less than this, local sets do not undo each other's work.
-_LOOSE = 0.08
+# With no cache to waste, they may all move once they are at most this many times the support.
+_SETTLING = 2.0
+# Or at any time if rows are coupled less than this, as local sets then hardly disturb each other.
+_LOOSE = 0.025
 # Active variables that compete for each place in a scanned set. The very worst resemble each
 # other, so a few steps satisfy them all; among too few, the set wastes places on mild ones.
 _CANDIDATES_PER_SLOT = 3.5
@@ -92,18 +94,13 @@ class Selector:
             self._size = self._variables
         if self.whole:
             return whole_problems(self._batch, live)
-        settled = active <= _SETTLED * support
         if (
             plan.largest_set
             and support
             and not self._must_scan
-            and (
-                settled
-                or not plan.sparing
-                or (not plan.cache_bytes and self._gram.coupling < _LOOSE)
-            )
+            and self._all_may_move(active / support)
         ):
-            most = plan.largest_set if settled else plan.usual_set
+            most = plan.largest_set if active <= _SETTLED * support else plan.usual_set
             counts = (kkt.active * (1 + _EXTRA) + _LEAST_EXTRA) * live
             if active * (1 + _EXTRA) > most and turn >= self._next_local:
                 return self._local(*kkt.nearest_variables(counts))
@@ -115,6 +112,14 @@ class Selector:
         elif plan.sparing and plan.cache_bytes:
             thinning = 1  # a mild violator is likelier to end at zero, and waste its cached row
         return self._scanned(gradient, live, max(int(thinning), 1))
+
+    def _all_may_move(self, crowding: float) -> bool:
+        """Whether a round should take every active variable, at so many for each in the support."""
+        if crowding <= _SETTLED or not self._plan.sparing:
+            return True
+        return not self._plan.cache_bytes and (
+            crowding <= _SETTLING or self._gram.coupling < _LOOSE
+        )
 
     def learn(self, members: Members, moved: Ints, lengths: Floats) -> None:
         """Hear how the round went: by problem, the variables that moved and the step's length."""

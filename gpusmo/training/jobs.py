@@ -194,9 +194,7 @@ def solve(
         centre = np.zeros(width)
         centre[columns] = points.centre[:-1]
     if job.gammas is not None:
-        scales = (np.unique(job.gammas) / job.kernel.gamma) ** (
-            1 if job.kernel.name == "laplacian" else 0.5
-        )
+        scales = (np.unique(job.gammas) / job.kernel.gamma) ** (1 if job.kernel.taxicab else 0.5)
         points = Points(
             X, np.tile(job.rows, len(scales)), points.centre, scales.repeat(len(job.rows))
         )

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from scipy.stats import rankdata
 
-from gpusmo.data.gamma import GAMMA_KERNELS, scale_gammas
-from gpusmo.kernels.problem import Floats
+from gpusmo.data.gamma import scale_gammas
+from gpusmo.kernels.problem import GAMMA_KERNELS, Floats
 from gpusmo.model.samples import Samples
 from gpusmo.validation.scoring import Tables
 

@@ -8,7 +8,8 @@ from gpusmo.data.inputs import located, row_width
 from gpusmo.kernels.arrays import row_count
 from gpusmo.kernels.problem import Array, Floats, Kernel
 from gpusmo.kernels.protocol import Backend
-from gpusmo.solver import Solver
+from gpusmo.solver import memory_budget
+from gpusmo.solver.gram import load_gram
 from gpusmo.training.jobs import points_for
 from gpusmo.training.scheduling import Engine
 
@@ -34,11 +35,15 @@ def narrowed(X: Array, kernel: object, engine: Engine, budget: int) -> Array:
 
     def products(backend: Backend) -> Floats:
         points = points_for(X, np.arange(rows), Kernel(str(kernel)), balanced=True)
-        with Solver(backend, points, Kernel("linear"), engine.settings) as solver:
-            return solver.matrix()
+        with backend.activate():
+            room = memory_budget(backend, engine.settings.cache_size) // 8
+            gram = load_gram(backend, Kernel("linear"), room, points, np.float64)
+            return gram.block(np.arange(rows))
 
     with located(X):
         gram = run_on(engine.devices[0], X, rows * rows * width, products)
+    if not np.abs(gram).max() < 1e150:  # the solver has the words for an overflow
+        return X
     factor, pivots, rank, _ = dpstrf(gram, lower=True)
     if 2 * rank <= rows or factor[rows // 2, rows // 2] < LEAST_PIVOT * factor[0, 0]:
         return X

@@ -18,14 +18,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpusmo.kernels.cpu.byte_products import add_byte_products, from_integers
 from gpusmo.kernels.cpu.quantised import SOURCE_TERM, STEP, TARGET_TERM, TRAILER
 from gpusmo.kernels.host.compiler import inlined
 from gpusmo.kernels.host.simd import (
     REGISTER_BYTES,
-    add_byte_products,
     at,
     count_of,
-    from_integers,
     least,
     load,
     store,

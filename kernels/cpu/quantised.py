@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from gpusmo.kernels.arrays import prepared, sample_of
+from gpusmo.kernels.cpu.byte_products import PAIRED_BYTES
 from gpusmo.kernels.cpu.packing import NO_COLUMNS, Rows, in_chunks
 from gpusmo.kernels.host.compiler import kernel
 from gpusmo.kernels.host.simd import (
-    PAIRED_BYTES,
     count_of,
     greatest,
     load_some,

@@ -10,12 +10,12 @@ from scipy.sparse import csr_array
 
 from gpusmo.kernels.arrays import cancels
 from gpusmo.kernels.cpu import linear, packing, products, quantised, tiles
+from gpusmo.kernels.cpu.byte_products import HAS_BYTE_PRODUCTS, PAIRED_BYTES
 from gpusmo.kernels.cpu.matmul import mix
 from gpusmo.kernels.cpu.quantised import OffLevelError
 from gpusmo.kernels.host import threads
-from gpusmo.kernels.host.simd import HAS_BYTE_PRODUCTS, PAIRED_BYTES, REGISTER_BYTES, aligned
+from gpusmo.kernels.host.simd import REGISTER_BYTES, aligned
 from gpusmo.kernels.problem import (
-    FORMULAS,
     Array,
     Counts,
     Floats,
@@ -47,7 +47,7 @@ _NO_INTS, _NO_FLOATS = np.empty(0, np.int64), np.empty(0)
 def _bytes_gain(points: Points, kernel: Kernel, precision: Precision) -> float:
     """How many times cheaper a value would be from rows of bytes."""
     width = points.data.shape[1]
-    suits = precision is np.float32 and kernel.name not in ("linear", "laplacian")
+    suits = precision is np.float32 and kernel.name != "linear" and not kernel.taxicab
     if not (
         HAS_BYTE_PRODUCTS and suits and 32 < width < quantised.WIDEST and points.scales is None
     ):
@@ -75,14 +75,9 @@ class FeatureValues(Values):
         """
         self.precision, self._counts, self._step = precision, counts, step
         self._points, self._kernel, self._width = points, kernel, points.data.shape[1]
-        self._l1, self._linear = kernel.name == "laplacian", kernel.name == "linear"
+        self._l1, self._linear = kernel.taxicab, kernel.name == "linear"
         self._sparse = step is None and packing.prefers_sparse(points)
-        self._formula = (
-            FORMULAS[kernel.name],
-            float(kernel.rate),
-            float(kernel.coef0),
-            int(kernel.degree),
-        )
+        self._formula = kernel.arguments
         self._rows = self._targets = self._pack(points)
         values, _, starts, self.norms = self._rows
         self._longest = np.diff(starts).max(initial=0)  # of the rows on either side

@@ -16,7 +16,7 @@ from gpusmo.kernels.cuda.rows import sketch_kernel
 from gpusmo.kernels.cuda.runtime import Queue, pieces
 from gpusmo.kernels.cuda.values import DeviceValues
 from gpusmo.kernels.maths import SKETCH_WIDTH
-from gpusmo.kernels.problem import FORMULAS, Array, Floats, Ints, Kernel, Lists, Points, Precision
+from gpusmo.kernels.problem import Array, Floats, Ints, Kernel, Lists, Points, Precision
 from gpusmo.kernels.protocol import ValueCosts
 
 # The share of the device that sparse input may take up once dense, for the faster product.
@@ -51,7 +51,6 @@ class FeatureValues(DeviceValues):
         """`memory` is the device's, and `others` are kernels to compile in the same program."""
         super().__init__(queue, precision, room)
         self._kernel, self._centre, self._width = kernel, points.centre, points.data.shape[1]
-        self._kind = FORMULAS[kernel.name]
         self._sparse = not self._suits_dense(points, memory)
         self._multiplies = self._sparse or self._dense_costs()[1] < np.inf
         points = shaped(points, self._sparse)
@@ -59,7 +58,7 @@ class FeatureValues(DeviceValues):
             [loader_of(points.data, precision), *self.kernels(), *others], queue.device
         )
         self._left = self._right = rows = load_rows(
-            queue, points, precision, self._sparse, kernel.name == "laplacian"
+            queue, points, precision, self._sparse, kernel.taxicab
         )
         self.norms = rows.norms
         self.tile = WARP if self._sparse else tiles.TILE
@@ -76,21 +75,16 @@ class FeatureValues(DeviceValues):
         self._bind()
 
     def _bind(self) -> None:
-        kernel = self._kernel
         with np.errstate(over="ignore"):  # the solver sees the same sizes, and goes to float64
-            self._formula = (
-                self._kind,
-                self.precision(kernel.rate),
-                self.precision(kernel.coef0),
-                kernel.degree,
-            )
+            kind, rate, coef0, degree = self._kernel.arguments
+            self._formula = kind, self.precision(rate), self.precision(coef0), degree
         self.arguments = (*self._left[:2], *self._right[:2], self._width, *self._formula)
 
     def _dense_costs(self) -> tuple[float, float]:
         """Nanoseconds a value by tiles, and to stage one by a product."""
         instructions = self._width * (1 + self._kernel.radial) + costs.FORMULA
         direct = instructions * costs.INSTRUCTION * self.itemsize / 4
-        if self._width <= tiles.DEPTH or self._kernel.name == "laplacian":
+        if self._width <= tiles.DEPTH or self._kernel.taxicab:
             return direct, np.inf
         product = 3 * costs.HALF_PRODUCT if self.itemsize == 4 else costs.DOUBLE_PRODUCT
         return direct, self._width * product + self.itemsize * costs.BYTE
@@ -115,7 +109,7 @@ class FeatureValues(DeviceValues):
         rows = np.arange(X.shape[0])
         other, points = copy.copy(self), shaped(Points(X, rows, self._centre), self._sparse)
         other._right = load_rows(
-            self.queue, points, self.precision, self._sparse, self._kernel.name == "laplacian"
+            self.queue, points, self.precision, self._sparse, self._kernel.taxicab
         )
         other.norms = other._right.norms
         other.steps = _HALF_STEP * np.sqrt(other.norms)
@@ -155,7 +149,9 @@ class FeatureValues(DeviceValues):
     def direct_kernel(self, summing: bool) -> Any:
         if self._sparse:
             return entry_kernel(self.precision, self.precision, sparse.merged_value, summing)
-        return tiles.tile_kernel(self.precision, tiles.measure_of(self._kind), summing)
+        return tiles.tile_kernel(
+            self.precision, tiles.measure_of(self._kernel.formula.code), summing
+        )
 
     def sketch(self) -> Array:
         rows, coordinates = self._left, min(self._width, SKETCH_WIDTH)

@@ -25,17 +25,11 @@ intrinsic: Any = extending.intrinsic
 
 # What Numba compiles for, which NUMBA_CPU_FEATURES can narrow.
 _CHOSEN = vars(config)["CPU_FEATURES"]
-_FEATURES = (get_host_cpu_features() if _CHOSEN is None else _CHOSEN).split(",")
-REGISTER_BYTES = 64 if "+avx512f" in _FEATURES else 32
-# Whether one instruction multiplies and sums a register of bytes. AVX2 takes three, at half the
-# speed, and the sum of two neighbouring products must then fit in 16 bits.
-_FUSED_BYTES = ("+avx512vnni" if REGISTER_BYTES == 64 else "+avxvnni") in _FEATURES
-PAIRED_BYTES = not _FUSED_BYTES and REGISTER_BYTES == 32 and "+avx2" in _FEATURES
-HAS_BYTE_PRODUCTS = _FUSED_BYTES or PAIRED_BYTES
-
+FEATURES = (get_host_cpu_features() if _CHOSEN is None else _CHOSEN).split(",")
+REGISTER_BYTES = 64 if "+avx512f" in FEATURES else 32
 # Lets a product and a sum fuse into one instruction; nothing is reordered.
 _FUSE = ("contract",)
-_I32 = ir.IntType(32)
+I32 = ir.IntType(32)
 
 
 def aligned(size: int, precision: Any) -> Any:
@@ -58,23 +52,23 @@ class _LanesModel(models.PrimitiveModel):
         super().__init__(manager, lanes, ir.VectorType(element, lanes.count))
 
 
-def _shuffle(builder: Any, vector: Any, order: Any) -> Any:
-    return builder.shuffle_vector(vector, vector, ir.VectorType(_I32, len(order))(list(order)))
+def shuffle(builder: Any, vector: Any, order: Any) -> Any:
+    return builder.shuffle_vector(vector, vector, ir.VectorType(I32, len(order))(list(order)))
 
 
-def _convert(context: Any, builder: Any, value: Any, source: Any, target: Any) -> Any:
+def convert(context: Any, builder: Any, value: Any, source: Any, target: Any) -> Any:
     """Cast a scalar, spread a scalar over lanes, or change the lanes' precision."""
     if not isinstance(target, Lanes):
         return context.cast(builder, value, source, target)
     vector = context.get_value_type(target)
     if not isinstance(source, Lanes):
         scalar = context.cast(builder, value, source, target.dtype)
-        first = builder.insert_element(vector(ir.Undefined), scalar, _I32(0))
-        return _shuffle(builder, first, [0] * target.count)
+        first = builder.insert_element(vector(ir.Undefined), scalar, I32(0))
+        return shuffle(builder, first, [0] * target.count)
     if source.dtype == target.dtype:
         return value
     if isinstance(target.dtype, types.Integer):
-        return builder.trunc(builder.fptosi(value, ir.VectorType(_I32, target.count)), vector)
+        return builder.trunc(builder.fptosi(value, ir.VectorType(I32, target.count)), vector)
     return (builder.fpext if target.dtype == types.float64 else builder.fptrunc)(value, vector)
 
 
@@ -97,7 +91,7 @@ def _elementwise(function: Any, arity: int, emit: Callable[..., Any], scalars: b
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         target = signature.return_type
         pairs = zip(arguments, signature.args, strict=True)
-        return emit(builder, *(_convert(context, builder, *pair, target) for pair in pairs))
+        return emit(builder, *(convert(context, builder, *pair, target) for pair in pairs))
 
     patterns = [(Lanes, Lanes), (Lanes, types.Number), (types.Number, Lanes)]
     for pattern in [(types.Any,) * arity] if scalars else patterns:
@@ -227,7 +221,7 @@ def load(typing: Any, array: Any, index: Any, like: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         address = _address(context, builder, array, arguments, stored)
-        return _convert(context, builder, builder.load(address, align=4), stored, like)
+        return convert(context, builder, builder.load(address, align=4), stored, like)
 
     return like(array, types.intp, like), emit
 
@@ -238,13 +232,11 @@ def _masked(builder: Any, name: str, address: Any, count: Any, vector: Any) -> A
     count = builder.select(
         builder.icmp_signed("<", count, count.type(lanes)), count, count.type(lanes)
     )
-    first = builder.insert_element(
-        ir.VectorType(_I32, 1)(None), builder.trunc(count, _I32), _I32(0)
-    )
-    places = ir.VectorType(_I32, lanes)(list(range(lanes)))
-    mask = builder.icmp_signed("<", places, _shuffle(builder, first, [0] * lanes))
+    first = builder.insert_element(ir.VectorType(I32, 1)(None), builder.trunc(count, I32), I32(0))
+    places = ir.VectorType(I32, lanes)(list(range(lanes)))
+    mask = builder.icmp_signed("<", places, shuffle(builder, first, [0] * lanes))
     operands = (
-        [address, _I32(1), mask, vector] if name == "load" else [vector, address, _I32(1), mask]
+        [address, I32(1), mask, vector] if name == "load" else [vector, address, I32(1), mask]
     )
     signature = ir.FunctionType(
         kind if name == "load" else ir.VoidType(), [x.type for x in operands]
@@ -265,7 +257,7 @@ def load_some(typing: Any, array: Any, index: Any, count: Any, like: Any) -> Any
         vector = _masked(
             builder, "load", address, arguments[2], context.get_value_type(stored)(None)
         )
-        return _convert(context, builder, vector, stored, like)
+        return convert(context, builder, vector, stored, like)
 
     return like(array, types.intp, types.intp, like), emit
 
@@ -277,7 +269,7 @@ def store_some(typing: Any, array: Any, index: Any, count: Any, value: Any) -> A
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         address = _address(context, builder, array, arguments, stored, arguments[2])
-        vector = _convert(context, builder, arguments[3], value, stored)
+        vector = convert(context, builder, arguments[3], value, stored)
         if REGISTER_BYTES == 64:
             _masked(builder, "store", address, arguments[2], vector)
             return
@@ -308,9 +300,9 @@ def prefetch(typing: Any, array: Any, index: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         address = _address(context, builder, array, arguments, types.uint8, arguments[1].type(0))
-        kind = ir.FunctionType(ir.VoidType(), [address.type, _I32, _I32, _I32])
+        kind = ir.FunctionType(ir.VoidType(), [address.type, I32, I32, I32])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, _I32(1), _I32(3), _I32(1)])
+        builder.call(function, [address, I32(1), I32(3), I32(1)])
 
     return types.void(array, types.intp), emit
 
@@ -322,7 +314,7 @@ def _writer(add: bool) -> Any:
 
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             address = _address(context, builder, array, arguments, stored)
-            result = _convert(context, builder, arguments[2], value, stored)
+            result = convert(context, builder, arguments[2], value, stored)
             if add:
                 result = builder.fadd(builder.load(address, align=4), result)
             builder.store(result, address, align=4)
@@ -361,7 +353,7 @@ def transpose(
             )
         for _ in range(half.bit_length()):
             rows = [
-                builder.shuffle_vector(rows[k], rows[k + half], ir.VectorType(_I32, SQUARE)(order))
+                builder.shuffle_vector(rows[k], rows[k + half], ir.VectorType(I32, SQUARE)(order))
                 for k in range(half)
                 for order in zips
             ]
@@ -375,83 +367,15 @@ def transpose(
     return types.void(source, index, index, out, places, index, index), emit
 
 
-def _register_of_byte_products(builder: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
-    def call(name: str, result: Any, *arguments: Any) -> Any:
-        kind = ir.FunctionType(result, [argument.type for argument in arguments])
-        function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.{name}")
-        return builder.call(function, arguments)
-
-    if not PAIRED_BYTES:
-        return call(f"avx512.vpdpbusd.{8 * REGISTER_BYTES}", sums.type, sums, unsigned, signed)
-    octets, shorts = ir.VectorType(ir.IntType(8), 32), ir.VectorType(ir.IntType(16), 16)
-    pairs = call(
-        "avx2.pmadd.ub.sw", shorts, *(builder.bitcast(part, octets) for part in (unsigned, signed))
-    )
-    return builder.add(sums, call("avx2.pmadd.wd", sums.type, pairs, shorts([1] * 16)))
-
-
-@intrinsic
-def add_byte_products(typing: Any, sums: Any, word: Any, words: Any) -> Any:
-    """Add to each lane the product of `word`'s four bytes with its own, less 128 each.
-
-    The arguments are only carried as float32, and the sums are integers: see `from_integers`.
-    Where no such instruction exists this is slow, and serves only the tests.
-    """
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        if sums.dtype != types.float32:
-            return arguments[0]
-        count, whole = REGISTER_BYTES // 4, ir.VectorType(_I32, sums.count)
-        spread = _convert(context, builder, arguments[1], word, sums)
-        totals, x, z = (
-            builder.bitcast(part, whole) for part in (arguments[0], spread, arguments[2])
-        )
-        z = builder.xor(z, whole([0x80808080] * sums.count))
-        if not HAS_BYTE_PRODUCTS:
-            shifts = [whole([bits] * sums.count) for bits in (0, 8, 16, 24)]
-            for shift in shifts:
-                unsigned = builder.lshr(builder.shl(x, shift), shifts[-1])
-                signed = builder.ashr(builder.shl(z, shift), shifts[-1])
-                totals = builder.add(totals, builder.mul(unsigned, signed))
-            return builder.bitcast(totals, arguments[0].type)
-        parts = [
-            _register_of_byte_products(
-                builder, *(_shuffle(builder, part, range(k, k + count)) for part in (totals, x, z))
-            )
-            for k in range(0, sums.count, count)
-        ]
-        while len(parts) > 1:
-            order = ir.VectorType(_I32, 2 * parts[0].type.count)(
-                list(range(2 * parts[0].type.count))
-            )
-            parts = [
-                builder.shuffle_vector(*parts[k : k + 2], order) for k in range(0, len(parts), 2)
-            ]
-        return builder.bitcast(parts[0], arguments[0].type)
-
-    return sums(sums, word, words), emit
-
-
-@intrinsic
-def from_integers(typing: Any, sums: Any) -> Any:
-    """The numbers that `add_byte_products` has summed."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        whole = ir.VectorType(ir.IntType(sums.dtype.bitwidth), sums.count)
-        return builder.sitofp(builder.bitcast(arguments[0], whole), arguments[0].type)
-
-    return sums(sums), emit
-
-
 def _reduction(combine: Callable[..., Any]) -> Any:
     @intrinsic
     def reduce(typing: Any, lanes: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             vector = arguments[0]
             while (half := vector.type.count // 2) > 0:
-                low, high = (_shuffle(builder, vector, range(k, k + half)) for k in (0, half))
+                low, high = (shuffle(builder, vector, range(k, k + half)) for k in (0, half))
                 vector = combine(builder, low, high)
-            return builder.extract_element(vector, _I32(0))
+            return builder.extract_element(vector, I32(0))
 
         return lanes.dtype(lanes), emit
 

@@ -22,7 +22,7 @@ from sklearn.model_selection import KFold, cross_val_score
 import gpusmo
 from gpusmo.kernels.cpu import values as cpu_values
 from gpusmo.model.sums import Evaluator
-from gpusmo.solver import locality, newton, solver
+from gpusmo.solver import locality, newton, sub_batches
 from tests.campaign import checker
 
 KINDS = ["SVC", "NuSVC", "SVR", "NuSVR", "OneClassSVM", "OneVsRestSVC", "MultiOutputSVR"]
@@ -33,7 +33,7 @@ FLAWS += ["unscaled", "far rows", "mostly flags", "a rare cluster"]
 # Each theme but the first aims at one of the `PATHS`.
 THEMES = ["any"] * 13 + ["wide"] * 4 + ["narrow", "narrow", "stiff"]
 PATHS = {
-    "screening": (solver, "screen"),
+    "screening": (sub_batches, "screen"),
     "rough labels": (Evaluator, "_screened_sums"),
     "skipped terms": (locality, "_leaves"),
     "bulk Newton steps": (newton, "_bulk_steps"),

@@ -13,7 +13,7 @@ import pytest
 import gpusmo
 from gpusmo.kernels.cpu import quantised
 from gpusmo.model.sums import Evaluator
-from gpusmo.solver import solver
+from gpusmo.solver import sub_batches
 from tests.campaign import checker
 from tests.solver.spying import spy
 
@@ -55,7 +55,7 @@ def screened_out(calls):
 
 @pytest.mark.parametrize("name", ["SVC", "NuSVC", "SVR", "NuSVR", "OneClassSVM"])
 def test_a_screened_fit_has_a_true_gap(name, monkeypatch):
-    calls, (model, X, y) = spy(monkeypatch, solver, "screen"), problem(name)
+    calls, (model, X, y) = spy(monkeypatch, sub_batches, "screen"), problem(name)
     weights = np.random.default_rng(0).choice([0, 0.5, 1, 3], ROWS, p=[0.02, 0.3, 0.6, 0.08])
     model.fit(X, y, sample_weight=weights)
     assert screened_out(calls) > 0.3
@@ -63,7 +63,7 @@ def test_a_screened_fit_has_a_true_gap(name, monkeypatch):
 
 
 def test_each_pair_of_classes_is_screened(monkeypatch):
-    calls, (X, z) = spy(monkeypatch, solver, "screen"), embeddings(4000)
+    calls, (X, z) = spy(monkeypatch, sub_batches, "screen"), embeddings(4000)
     y = np.digitize(z, [-0.2, 0.8])
     model = gpusmo.SVC(C=5, gamma=0.3 / WIDTH).fit(X, y)
     assert screened_out(calls) > 0.3
@@ -72,7 +72,7 @@ def test_each_pair_of_classes_is_screened(monkeypatch):
 
 def test_rows_that_rounding_makes_alike_are_told_apart(monkeypatch):
     """One large feature sets a row's step, and the class lies in what is rounded away."""
-    calls, (X, z) = spy(monkeypatch, solver, "screen"), embeddings()
+    calls, (X, z) = spy(monkeypatch, sub_batches, "screen"), embeddings()
     X = (X - 100) / 200
     X[:, 0] = np.arange(ROWS) % 3 * 2 - 2
     model = gpusmo.SVC(kernel="poly", degree=2, gamma=0.5, coef0=1, C=100).fit(X, z > 0)
@@ -80,7 +80,7 @@ def test_rows_that_rounding_makes_alike_are_told_apart(monkeypatch):
 
 
 def test_pixels_are_packed_and_need_no_screening(monkeypatch):
-    calls, packed = spy(monkeypatch, solver, "screen"), spy(monkeypatch, quantised, "quantise")
+    calls, packed = spy(monkeypatch, sub_batches, "screen"), spy(monkeypatch, quantised, "quantise")
     (X, z), new = embeddings(), embeddings(700, seed=1)[0]
     X, new = (
         (quantised.TOP / 255 * (60 * rows - 5900)).clip(0, quantised.TOP) for rows in (X, new)
@@ -154,7 +154,7 @@ def float16_products(cuda, monkeypatch):
 
 @pytest.mark.slow
 def test_a_gpu_screens_a_fit_by_one_float16_product(float16_products, monkeypatch):
-    calls, (X, z) = spy(monkeypatch, solver, "screen"), embeddings(1600)
+    calls, (X, z) = spy(monkeypatch, sub_batches, "screen"), embeddings(1600)
     model = gpusmo.SVC(C=5, gamma=0.004, device="cuda", cache_size=12).fit(X[:, :80], z > 0)
     assert screened_out(calls) > 0.3
     assert not checker.faults(model.set_params(device="cpu"), X[:, :80], z > 0)
@@ -198,8 +198,8 @@ def test_a_cpu_with_avx2_alone_gives_true_answers(tmp_path):
     features = "+64bit,+sse,+sse2,+sse3,+ssse3,+sse4.1,+sse4.2,+avx,+avx2,+fma,+f16c,+bmi,+bmi2"
     settings = {"CPU_NAME": "haswell", "CPU_FEATURES": features, "CACHE_DIR": str(tmp_path)}
     script = f"""import sys, pytest
-from gpusmo.kernels.host import simd
-assert (simd.REGISTER_BYTES, simd.PAIRED_BYTES) == (32, True)
+from gpusmo.kernels.cpu import quantised
+assert (quantised.TOP, quantised.PAIRED_BYTES) == (127, True)
 sys.exit(pytest.main(["-q", "-m", "not slow and not gpu", {__file__!r}]))"""
     result = subprocess.run(
         [sys.executable, "-c", script],

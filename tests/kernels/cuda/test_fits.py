@@ -31,7 +31,7 @@ pytestmark = [pytest.mark.usefixtures("cuda"), pytest.mark.filterwarnings("error
 @pytest.fixture
 def in_float32(monkeypatch):
     """Small data gets float64 by default."""
-    monkeypatch.setattr("gpusmo.solver.solver._SMALL", 0)
+    monkeypatch.setattr("gpusmo.solver.precision._SMALL", 0)
 
 
 def solve(case, batch, **settings):
