@@ -19,6 +19,8 @@ TINY = 1e-30
 # The most coordinates in a row's sketch. More keep neighbours together better, and cost more.
 SKETCH_WIDTH = 64
 
+PRIMITIVES = ("exp2", "tanh", "fabs", "fmax", "fmin")
+
 
 def exp2(x: Real) -> Real:
     return np.exp2(x)
@@ -68,20 +70,20 @@ def polynomial(product: Real, gamma: Real, coef0: Real, degree: int) -> Real:
 
 
 def kernel_value(
-    kind: int, product: Real, norms: Real, gamma: Real, coef0: Real, degree: int
+    kind: int, product: Real, norms: Real, rate: Real, coef0: Real, degree: int
 ) -> Real:
     """K(x, z) from Σ x·z and ‖x‖² + ‖z‖²; for the Laplacian, from Σ overlap and ‖x‖₁ + ‖z‖₁.
 
-    `gamma` is `Kernel.rate`. A caller that has the distance itself passes it as `norms`, with a
-    zero product. Two empty rows have Tanimoto similarity 1.
+    `rate` is γ, times log₂e if radial. A caller that has the distance itself passes it as
+    `norms`, with a zero product. Two empty rows have Tanimoto similarity 1.
     """
     value = product
     if kind == RBF or kind == LAPLACIAN:  # noqa: SIM109 (cupyx.jit has no `in`)
-        value = radial(product, norms, gamma)
+        value = radial(product, norms, rate)
     elif kind == POLY:
-        value = polynomial(product, gamma, coef0, degree)
+        value = polynomial(product, rate, coef0, degree)
     elif kind == SIGMOID:
-        value = tanh(gamma * product + coef0)
+        value = tanh(rate * product + coef0)
     elif kind == TANIMOTO:
         value = (product + TINY) / (norms - product + TINY)
     return value

@@ -29,14 +29,14 @@ def wants_bar(given: SimpleNamespace) -> bool:
     return sys.stderr.isatty() and not given.quiet
 
 
-def read(given: SimpleNamespace, kernel: str, like: Layout | None = None) -> Dataset:
+def read(given: SimpleNamespace, kernel: str, trained: Layout | None = None) -> Dataset:
     settings: Any = {
         key: vars(given)[key] for key in vars(given).keys() & {f.name for f in fields(Reading)}
     }
-    if like and kernel == "precomputed":
-        like = replace(like, first_index=None)
-    data = read_data(given.data, Reading(**settings | {"like": like}))
-    if like and like.text and not data.from_table:
+    if trained and kernel == "precomputed":
+        trained = replace(trained, first_index=None)
+    data = read_data(given.data, Reading(**settings | {"trained": trained}))
+    if trained and trained.text and not data.from_table:
         raise FileError(given.data, "the model has text columns, so it needs a table.")
     if kernel != "precomputed":
         return data
@@ -46,10 +46,10 @@ def read(given: SimpleNamespace, kernel: str, like: Layout | None = None) -> Dat
     # In LIBSVM text, index 0 holds a serial number, and index j the kernel value with row j.
     if data.layout.first_index == 0:
         numbers, X = X[:, 0], X[:, 1:]
-        if not like and (odd := ~np.isin(numbers, np.arange(X.shape[1]) + 1)).any():
+        if not trained and (odd := ~np.isin(numbers, np.arange(X.shape[1]) + 1)).any():
             problem = f"row {odd.argmax() + 1} must start with 0: and its number, from 1 to"
             raise FileError(given.data, f"{problem} {X.shape[1]}.")
-        serials = None if like else numbers.astype(np.int64) - 1
+        serials = None if trained else numbers.astype(np.int64) - 1
     layout = replace(data.layout, width=X.shape[1], first_index=None)
     X = X if serials is None else X[:, serials]
     return replace(data, X=X, layout=layout, from_table=False, serials=serials)

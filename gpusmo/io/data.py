@@ -9,6 +9,7 @@ import scipy.sparse as sp
 from gpusmo.io.basics import FileError, PathLike, check_width, quoted, read_arrays, text_lines
 from gpusmo.io.layout import Dataset, Layout, Reading, tidy_labels
 from gpusmo.io.sparse_text import read_sparse_text
+from gpusmo.kernels.problem import Array
 
 CSR_PARTS = ("data", "indices", "indptr", "shape")
 NOT_READ = (".xls", ".xlsx", ".ods", ".npy", ".mat", ".pkl", ".zip", ".xz", ".zst")
@@ -37,7 +38,9 @@ def read_data(path: PathLike, reading: Reading | None = None) -> Dataset:
     if reading.columns:
         problem = "--label, --ignore and the other options that name a column are for tables"
         raise FileError(path, f"{problem}, and this is not one.")
-    return _read_npz(path, reading) if lines is None else read_sparse_text(path, lines, reading)
+    if lines is not None:
+        return read_sparse_text(path, lines, reading)
+    return _checked(path, *_read_npz(path, reading), reading.trained)
 
 
 def _is_sparse_text(lines: list[str]) -> bool:
@@ -48,8 +51,9 @@ def _is_sparse_text(lines: list[str]) -> bool:
     return 2 * sum(pairs) > len(pairs)
 
 
-def _read_npz(path: PathLike, reading: Reading) -> Dataset:
-    arrays, like = read_arrays(path), reading.like
+def _read_npz(path: PathLike, reading: Reading) -> tuple[Array, Array]:
+    """X, and y or None."""
+    arrays = read_arrays(path)
     X, y = arrays.get("X"), arrays.get("y")
     if X is None and set(CSR_PARTS) <= set(arrays):
         if "format" in arrays and arrays["format"].tolist() not in (b"csr", "csr"):
@@ -67,11 +71,16 @@ def _read_npz(path: PathLike, reading: Reading) -> Dataset:
     if X is None or (y is None and reading.needs_labels):
         wanted = f"X, or else {', '.join(CSR_PARTS)}, and y to train"
         raise FileError(path, f"it needs the arrays {wanted}, but has {quoted(', '.join(arrays))}.")
+    return X, y
+
+
+def _checked(path: PathLike, X: Array, y: Array, trained: Layout | None) -> Dataset:
+    """The data set of any format that holds plain arrays."""
     if X.ndim != 2 or X.dtype.kind not in "biuf" or 0 in X.shape:
         raise FileError(path, f"X must be a matrix of numbers, not {X.dtype} of shape {X.shape}.")
     check_width(path, X.shape[1])
-    if like and X.shape[1] != like.width:
-        raise FileError(path, f"X has {X.shape[1]} features, but the model takes {like.width}.")
+    if trained and X.shape[1] != trained.width:
+        raise FileError(path, f"X has {X.shape[1]} features, but the model takes {trained.width}.")
     if y is not None and y.shape not in (X.shape[:1], (X.shape[0], 1)):
         raise FileError(path, f"y has the shape {y.shape}, but X has {X.shape[0]} rows.")
     X = X if X.dtype == np.float32 else X.astype(float, copy=False)
@@ -79,4 +88,4 @@ def _read_npz(path: PathLike, reading: Reading) -> Dataset:
         raise FileError(path, "X holds NaN or infinity. Fill them in, or remove their rows.")
     if y is not None:
         y = tidy_labels(y.ravel().astype(str) if y.dtype.kind == "S" else y.ravel())
-    return Dataset(X, y, like or Layout(X.shape[1]))
+    return Dataset(X, y, trained or Layout(X.shape[1]))

@@ -73,8 +73,8 @@ class Head:
             self.count = max(self.count, _used(head[0]))
             self.evened(rows.pop(0))
             self.names = [name.strip() for name in head.pop(0)[: self.count]]
-        elif reading.like and self.count < reading.like.width <= len(head[0]):
-            self.count = reading.like.width  # the last features are mostly gaps
+        elif reading.trained and self.count < reading.trained.width <= len(head[0]):
+            self.count = reading.trained.width  # the last features are mostly gaps
         if not head:
             raise FileError(path, "it holds a header, but no rows.")
         self.check_last_column(head)
@@ -113,14 +113,18 @@ class Head:
 
     def has_header(self, head: list[list[str]]) -> bool:
         """Whether the first row has words above numbers. It is an error if it is not clear."""
-        whole, like = [cell.strip() for cell in head[0]], self.reading.like
+        whole, trained = [cell.strip() for cell in head[0]], self.reading.trained
         first = whole[: self.count]
         below = [cells for cells in head[1:21] if len(cells) >= len(first)]
         if any(key in whole and not key.isdecimal() for key in self.reading.columns):
             return True
-        if like and like.names and {*map(str.casefold, like.names)} <= {*map(str.casefold, whole)}:
+        if (
+            trained
+            and trained.names
+            and {*map(str.casefold, trained.names)} <= {*map(str.casefold, whole)}
+        ):
             return True
-        if like and like.text and not below:
+        if trained and trained.text and not below:
             return False
         columns = [[cells[i].strip() for cells in below] for i in range(len(first))]
         numeric = [2 * sum(number(c) is not None for c in cells) > len(cells) for cells in columns]
@@ -139,7 +143,7 @@ class Head:
             for i, cells in enumerate(columns)
             if 0 < 2 * len(set(cells)) <= len(cells) and not numeric[i] and _is_word(first[i])
         ]
-        enough = like is None or len(head) > 20
+        enough = trained is None or len(head) > 20
         lone = [i for i in repeating if enough and not self.recurs(first[i], i)]
         if (counts and lone) or (1 < len(lone) == len(repeating) and not any(numeric)):
             return True

@@ -51,7 +51,7 @@ class Dataset:
 
 @dataclass(frozen=True)
 class Reading:
-    """How to read a file. With `like` it is read for prediction, and the labels may be absent."""
+    """How to read a file. With the `trained` layout it is for prediction, and may lack labels."""
 
     label: str | None = None  # a column's name, or its number from 1
     no_label: bool = False
@@ -64,11 +64,11 @@ class Reading:
     separator: str | None = None
     decimal_comma: bool = False
     encoding: str = "utf-8-sig"
-    like: Layout | None = None
+    trained: Layout | None = None
 
     @property
     def needs_labels(self) -> bool:
-        return not (self.like or self.no_label)
+        return not (self.trained or self.no_label)
 
     @property
     def roles(self) -> tuple[str | None, ...]:
@@ -94,12 +94,12 @@ def choose_columns(
 
     Row names, which include the columns of pandas' `index`, are left out unless they are asked for.
     """
-    like, find = reading.like, partial(_find, path, count, names)
+    trained, find = reading.trained, partial(_find, path, count, names)
     label, id, *others = (None if key is None else find(key) for key in reading.roles)
     if label is not None and label in (id, others[0]):
         raise FileError(path, "the column of labels cannot be the id or the weights too.")
     asked = {*map(find, reading.ignore), *others} - {None, id}
-    needed = {*(like.names or ()), like.label_name} if like else set()
+    needed = {*(trained.names or ()), trained.label_name} if trained else set()
     ignored = asked | {id}
     for column, name in enumerate(names or ()):
         unnamed = (column, name) == (0, "") or ROW_NAMES.fullmatch(name)
@@ -110,15 +110,17 @@ def choose_columns(
         for name, times in Counter(names[column] for column in columns).items():
             if times > 1:
                 raise FileError(path, f"{times} columns are named {quoted(name)}. Rename them.")
-    if like:
-        if id is None and names and like.id_name is not None:
-            (id,) = _matches(path, [like.id_name], dict(enumerate(names)))
+    if trained:
+        if id is None and names and trained.id_name is not None:
+            (id,) = _matches(path, [trained.id_name], dict(enumerate(names)))
             columns = [column for column in columns if column != id]
-        if names and like.names:
-            features, label = _by_name(path, {i: names[i] for i in columns}, label, like)
+        if names and trained.names:
+            features, label = _by_name(path, {i: names[i] for i in columns}, label, trained)
         else:
-            features, label, id = _by_position(path, columns, label, id, reading, like)
-        return Columns(features, {features[i] for i in like.text or ()}, (label, id, *others), like)
+            features, label, id = _by_position(path, columns, label, id, reading, trained)
+        return Columns(
+            features, {features[i] for i in trained.text or ()}, (label, id, *others), trained
+        )
 
     if label is None and columns and not reading.no_label:
         label = columns[-1]
@@ -137,14 +139,14 @@ def choose_columns(
 
 
 def _by_name(
-    path: PathLike, names: dict[int, str], label: int | None, like: Layout
+    path: PathLike, names: dict[int, str], label: int | None, trained: Layout
 ) -> tuple[list[int], int | None]:
     """The features and the label of a file to predict."""
-    wanted = like.names or []
-    *features, named_label = _matches(path, [*wanted, like.label_name], names)
+    wanted = trained.names or []
+    *features, named_label = _matches(path, [*wanted, trained.label_name], names)
     if missing := [name for name, column in zip(wanted, features, strict=True) if column is None]:
         raise FileError(path, f"the model needs the missing column(s) {_listed(missing)}.")
-    if like.label_name is None and names.keys() - features == {max(names)}:
+    if trained.label_name is None and names.keys() - features == {max(names)}:
         named_label = max(names)
     return features, named_label if label is None else label
 
@@ -167,27 +169,32 @@ def _matches(path: PathLike, wanted: list[Any], names: dict[int, str]) -> list[A
 
 
 def _by_position(
-    path: PathLike, columns: list[int], label: Any, id: Any, reading: Reading, like: Layout
+    path: PathLike, columns: list[int], label: Any, id: Any, reading: Reading, trained: Layout
 ) -> tuple[list[int], int | None, int | None]:
     """The features, the label and the id of a file to predict. Others keep their order."""
-    extra, unclear = len(columns) - like.width, like.ignored and not reading.ignore
+    extra, unclear = len(columns) - trained.width, trained.ignored and not reading.ignore
     if unclear and extra > 0 and label is None:
         problem = f"the model left columns out, so the {len(columns)} columns are unclear."
         raise FileError(path, f"{problem} Pass --ignore again, or name the labels with --label.")
-    if like.id_position is not None and id is None and extra > (label is not None) and not unclear:
-        dropped = like.label_position is not None and extra == 1
+    if (
+        trained.id_position is not None
+        and id is None
+        and extra > (label is not None)
+        and not unclear
+    ):
+        dropped = trained.label_position is not None and extra == 1
         if dropped and not reading.no_label:
             problem = "the one column beside the features may be the id or the label."
             raise FileError(path, f"{problem} Pass --no-label, or name the labels with --label.")
         id = columns.pop(
-            like.id_position - (dropped and like.id_position > (like.label_position or 0))
+            trained.id_position - (dropped and trained.id_position > (trained.label_position or 0))
         )
-    if label is None and columns and not (reading.no_label or len(columns) == like.width):
-        known = like.label_position is not None and len(columns) == like.width + 1
-        label = columns[like.label_position or 0] if known else columns[-1]
+    if label is None and columns and not (reading.no_label or len(columns) == trained.width):
+        known = trained.label_position is not None and len(columns) == trained.width + 1
+        label = columns[trained.label_position or 0] if known else columns[-1]
     features = [column for column in columns if column != label]
-    if len(features) != like.width:
-        problem = f"it has {len(columns)} columns, but the model takes {like.width} features"
+    if len(features) != trained.width:
+        problem = f"it has {len(columns)} columns, but the model takes {trained.width} features"
         raise FileError(path, f"{problem} and an optional label. Drop others with --ignore.")
     return features, label, id
 

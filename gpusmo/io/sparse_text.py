@@ -77,21 +77,21 @@ def columns_from(X: Any, first: int, width: int = 0) -> Any:
 
 def read_sparse_text(path: PathLike, lines: list[str], reading: Reading) -> Dataset:
     """For prediction, X is at least as wide as the model, and wider if the file's indices are."""
-    like = reading.like
+    trained = reading.trained
     listed = (line.split(None, 1)[0].partition("#")[0] for line in lines if "," in line)
-    several = bool(like.labels) if like else any("," in x and ":" not in x for x in listed)
+    several = bool(trained.labels) if trained else any("," in x and ":" not in x for x in listed)
     rows = parse_rows(path, lines, multilabel=several)
     X = rows.X
     first = first_index_of(X)
-    if like and like.first_index is not None:
-        if first < like.first_index:
+    if trained and trained.first_index is not None:
+        if first < trained.first_index:
             problem = "it has the index 0, but the model's features are numbered from 1."
             raise FileError(
                 path, f"{problem} Number both files alike.", rows.line_of(X.indices.argmin())
             )
-        first = like.first_index
-    X = columns_from(X, first, like.width if like else 0)
-    layout = replace(like or Layout(X.shape[1]), first_index=first)
+        first = trained.first_index
+    X = columns_from(X, first, trained.width if trained else 0)
+    layout = replace(trained or Layout(X.shape[1]), first_index=first)
     if several:
         y, labels = _label_matrix(path, rows, layout.labels or [])
         return Dataset(X, y, replace(layout, labels=layout.labels or labels))

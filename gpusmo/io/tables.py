@@ -97,14 +97,14 @@ class Table:
         if is_text:
             return self._text(column)
         values, words = self._numbers(column)
-        like = self.reading.like
-        if words.any() and not like and self._is_text(column):
+        trained = self.reading.trained
+        if words.any() and not trained and self._is_text(column):
             return self._text(column)
         if words.any():
-            advice = "Mend it" if like else "Mend it, or give the column to --text or --ignore"
+            advice = "Mend it" if trained else "Mend it, or give the column to --text or --ignore"
             problem = f"holds {{}}, which is not a finite number. {advice}."
             raise self._fault(column, words.argmax(), problem)
-        if like and like.medians is None:
+        if trained and trained.medians is None:
             self._check_filled(column, np.isnan(values))
         return values
 
@@ -179,7 +179,7 @@ class Table:
         """In text, labels are numbers if all of them are, and else text. So are codes like 007."""
         if self.lines is None:
             gaps = self.cells[column].is_null(nan_is_null=True).to_numpy()
-            if self.reading.like and gaps.all():
+            if self.reading.trained and gaps.all():
                 return None
             self._check_filled(column, gaps)
             values = self.cells[column].to_numpy()
@@ -188,7 +188,7 @@ class Table:
         else:
             labels, places = self._words(column)
             present = [label for label in labels if label.lower() not in MISSING]
-            if self.reading.like and not present:
+            if self.reading.trained and not present:
                 return None
             numeric = all(number(label) is not None for label in present)
             for place, label in enumerate(labels):

@@ -34,7 +34,7 @@ _RESTART_COST = 40.0
 # Once this share of the rows is support, the active variables tell how much more will be.
 _TELLING = 0.12
 # The share of the matrix, so foretold, from which it is quicker to compute half and mirror it.
-_CROWDED = 0.7
+_MATRIX_SHARE = 0.7
 
 
 def restart_cost(gram: Gram, batch: Batch) -> float:
@@ -89,9 +89,11 @@ class Descent:
         blocks = np.arange(len(goals))
         if whole and len(goals) > 1:
             blocks = starts_block(batch.segments[members.owners]).cumsum() - 1
-        rule = (1 + batch.grouped, self._rule == "second_order", whole)
         sets = WorkingSets(
-            batch.rows.take(positions), members.offsets, table, goals, limits, blocks, *rule
+            *(batch.rows.take(positions), members.offsets, table, goals, limits, blocks),
+            groups=1 + batch.grouped,
+            second_order=self._rule == "second_order",
+            whole=whole,
         )
         if self._rule == "newton":
             steps = self._newton(sets)
@@ -137,13 +139,13 @@ class Descent:
         sums = np.add.reduceat(table[MOVE] * slopes, members.offsets[:-1])
         return lengths / 2 * np.bincount(members.owners, sums, len(batch))
 
-    def is_crowded(self, kkt: Optimality) -> bool:
+    def needs_matrix(self, kkt: Optimality) -> bool:
         """Whether the cache is set to hold so much of the matrix that symmetry would save more."""
         if self._gram.cache is None:
             return False
         rows = kkt.movable.sum() / len(self._batch.beta)
         support, active = kkt.support.sum() / rows, kkt.active.sum() / rows
-        return bool(_TELLING < support < 3 * _TELLING and active > _CROWDED)
+        return bool(_TELLING < support < 3 * _TELLING and active > _MATRIX_SHARE)
 
     def follow(self, lag: Floats) -> None:
         """Add K·lag to the outputs."""

@@ -93,7 +93,7 @@ class Monitor:
         statistics.stalled[own] |= stalled & unfinished
         return unfinished & statistics.may_go_on()
 
-    def orders(self, members: Members) -> tuple[Floats, Ints]:
+    def goals_and_limits(self, members: Members) -> tuple[Floats, Ints]:
         """Each set's goal for its gap, and its limit on steps."""
         owners, sizes = members.owners, members.offsets[1:] - members.offsets[:-1]
         if members.kind == "whole" or (members.kind == "active" and not self._pairs):
@@ -113,7 +113,7 @@ class Monitor:
             return np.zeros(len(owners)), np.ones(len(owners), np.int64)
         return goals[owners], np.minimum(self._caps, left[owners])
 
-    def enter(self, members: Members, steps: Ints, moved: Ints, measured: bool) -> None:
+    def record_round(self, members: Members, steps: Ints, moved: Ints, measured: bool) -> None:
         """Count a round, given its sets' steps and its problems' moves.
 
         Only a set that has the worst pair of a `measured` problem shows a stall by not moving.

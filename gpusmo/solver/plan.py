@@ -62,9 +62,9 @@ class Plan:
 
 
 def plan_for(
-    gram: Gram, batch: Batch, working_set: int | None, memory: Budget, crowded: bool
+    gram: Gram, batch: Batch, working_set: int | None, memory: Budget, needs_matrix: bool
 ) -> Plan:
-    """`working_set` is the user's size. `crowded` says that most kernel values will be needed."""
+    """`working_set` is the user's size. `needs_matrix` says that most of K will be needed."""
     device, costs, itemsize = gram.backend.costs, gram.values.costs, gram.itemsize
     size, budget = int(batch.sizes.max()), memory.total
     variables, read = size * len(batch.beta), device.read * itemsize
@@ -106,7 +106,7 @@ def plan_for(
     price = gram.size**2 * (kept if matrix_bytes > _RECYCLED_BYTES else costs.stored)
     fits = (whole or expensive) and not in_memory and matrix_bytes <= 0.75 * budget
     completable = fits and cached and float(batch.sizes @ batch.sizes) >= gram.size**2
-    resident = (fits and saving > price) or (completable and crowded)
+    resident = (fits and saving > price) or (completable and needs_matrix)
     sparing = size * costs.stored > _EXPENSIVE_ROW * device.step
     screens = (
         working_set is None
@@ -121,7 +121,7 @@ def plan_for(
         block_bytes,
         max(spare, 0),
         resident,
-        completable and not crowded,
+        completable and not needs_matrix,
         sparing,
         screens,
     )

@@ -38,14 +38,14 @@ class Operator:
         single = len(points.rows) > _SMALL and kernel.name != "callable" and tol >= _SINGLE_TOL
         self._take(np.float32 if single else np.float64)
 
-    @property
-    def is_single(self) -> bool:
-        return self.gram.precision is np.float32
-
     def go_double(self) -> None:
         if self.is_single:
-            del self.gram  # so that its memory serves the next
+            self.close()
             self._take(np.float64)
+
+    def close(self) -> None:
+        """Give back the operator's memory."""
+        vars(self).pop("gram", None)
 
     def overflow(self) -> ValueError:
         remedy = ", or lower gamma or degree" if self.kernel.name == "poly" else ""
@@ -57,6 +57,7 @@ class Operator:
 
     def _take(self, precision: Precision) -> None:
         self.gram: Gram = self._statistics.timed("prepare", self.load, self.points, precision, True)
+        self.is_single: bool = precision is np.float32
         largest_norm = float(self.gram.norms.max())
         self.magnitude = self.kernel.largest_value(largest_norm)
         scales = (self.magnitude, largest_norm, self.kernel.gamma or 1.0)

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -52,12 +53,12 @@ class Method:
     budget: Budget
     shrinking: bool
     settled: bool  # whether β is near a solution already, so that the right rows are active
-    crowded: bool = False  # whether most rows' kernel values will be needed
+    needs_matrix: bool = False  # whether most rows' kernel values will be needed
     partial: bool = False  # whether the batch has only some of its problems' rows
 
     def plan(self, gram: Gram, batch: Batch) -> Plan:
         if self.rule != "newton":
-            return plan_for(gram, batch, self.working_set, self.budget, self.crowded)
+            return plan_for(gram, batch, self.working_set, self.budget, self.needs_matrix)
         # A block and its factor take at most half the budget.
         size = max(
             32,
@@ -68,6 +69,14 @@ class Method:
         if not gram.is_full_rank:
             return Plan(size, size, 0, len(batch), 0)
         return Plan(min(size, _FIRST_BULK_SET), min(size, _BULK_SET // 2), size, len(batch), 0)
+
+
+class Pause(NamedTuple):
+    """How a run of rounds ended. Live problems go on shrunk, unless they need the whole matrix."""
+
+    kkt: Optimality
+    live: Flags  # (P,) the problems that need more rounds
+    needs_matrix: bool = False
 
 
 def descend(
@@ -105,13 +114,16 @@ def descend(
                 _descend_shrunk(gram, batch, kkt, nearer, live, method, statistics, lag)
                 lag = None
                 continue
-        kkt, live, crowded = _take_rounds(gram, batch, goals, plan, method, statistics, lag)
-        if not live.any() or (crowded and gram.is_rough):
+        kkt, live, needs_matrix = _take_rounds(gram, batch, goals, plan, method, statistics, lag)
+        if not live.any() or (needs_matrix and gram.is_rough):
             return
-        if not crowded:
+        if not needs_matrix:
             nearer = _nearer(kkt, goals, _LATER_RETURN if method.settled else _FIRST_RETURN)
             _descend_shrunk(gram, batch, kkt, nearer, live, method, statistics)
-        method, lag = replace(method, settled=method.settled or not crowded, crowded=crowded), None
+        method, lag = (
+            replace(method, settled=method.settled or not needs_matrix, needs_matrix=needs_matrix),
+            None,
+        )
 
 
 def _may_sweep(gram: Gram, batch: Batch, method: Method, statistics: Statistics) -> bool:
@@ -150,41 +162,44 @@ def _take_rounds(
     method: Method,
     statistics: Statistics,
     lag: Floats | None,
-) -> tuple[Optimality, Flags, bool]:
-    """Take rounds until no problem is live, shrinking pays, or the whole matrix would.
-
-    Returns the problems that are still live, and whether it was the last.
-    """
+) -> Pause:
+    """Take rounds until no problem is live, or shrinking or the whole matrix would pay."""
     descent, timed = Descent(gram, batch, plan, method.rule, method.budget), statistics.timed
     selector = Selector(gram, batch, plan, method.rule != "max_violation")
     monitor = Monitor(gram, batch, goals, statistics, method.rule != "newton")
-    if lag is not None and not selector.whole:
+
+    def take_round(kkt: Optimality, live: Flags, lag: Floats | None = None) -> None:
+        interrupts.poll()
+        members = timed("select", selector.choose, kkt, live, descent.gradient)
+        set_goals, limits = monitor.goals_and_limits(members)
+        proposal = timed("step", descent.solve, members, kkt.levels, set_goals, limits, lag)
+        moved, lengths = timed("update", descent.update, proposal)
+        if method.partial and lag is None:
+            statistics.objective[statistics.problems] += descent.gains(proposal, lengths)
+        monitor.record_round(members, proposal.steps, moved, measured=lag is None)
+        selector.learn(members, moved, lengths)
+
+    if lag is not None and selector.whole:  # their blocks apply it in passing
+        monitor.measure(kkt := timed("select", Optimality, batch), complete=False)
+        take_round(kkt, np.ones(len(batch), np.bool_), lag)
+    elif lag is not None:
         for sources in statistics.pieces(gram, batch, lag != 0, len(lag)):
             timed("start", descent.follow, lag * sources)
-        lag = None
+
     savings = 0.0  # what shrinking would have saved so far
     while True:
         kkt = timed("select", Optimality, batch)
-        monitor.measure(kkt, complete=not method.partial and lag is None)
-        live = monitor.review(kkt) if lag is None else np.ones(len(batch), np.bool_)
-        if not live.any():
-            return kkt, live, False
-        if plan.completable and descent.is_crowded(kkt):
-            return kkt, live, True
+        monitor.measure(kkt, complete=not method.partial)
+        if not (live := monitor.review(kkt)).any():
+            return Pause(kkt, live)
+        if plan.completable and descent.needs_matrix(kkt):
+            return Pause(kkt, live, needs_matrix=True)
         if _may_shrink(batch, plan, method) and not selector.whole:
             share = _saved_share(batch, kkt, live)
             savings += share * descent.update_cost
             if share and savings > descent.restart_cost:
-                return kkt, live, False
-        interrupts.poll()
-        members = timed("select", selector.choose, kkt, live, descent.gradient)
-        proposal = timed("step", descent.solve, members, kkt.levels, *monitor.orders(members), lag)
-        moved, lengths = timed("update", descent.update, proposal)
-        if method.partial and lag is None:
-            statistics.objective[statistics.problems] += descent.gains(proposal, lengths)
-        monitor.enter(members, proposal.steps, moved, lag is None)
-        selector.learn(members, moved, lengths)
-        lag = None
+                return Pause(kkt, live)
+        take_round(kkt, live)
 
 
 def _descend_shrunk(
@@ -203,7 +218,9 @@ def _descend_shrunk(
     before = summed(batch.beta) - (0.0 if lag is None else lag)
     if lag is not None:
         statistics.reconstruct("start", gram, batch, kept, lag)
-    descend_on(gram, batch, kept, goals, replace(method, settled=False, crowded=False), statistics)
+    descend_on(
+        gram, batch, kept, goals, replace(method, settled=False, needs_matrix=False), statistics
+    )
     dropped, moves = live.repeat(batch.sizes) & ~kept, summed(batch.beta) - before
     statistics.reconstruct("reconstruct", gram, batch, dropped, moves)
 

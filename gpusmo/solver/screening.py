@@ -61,7 +61,7 @@ def screen(
             batch.outputs[fresh], live, lag = 0.0, np.ones(len(batch), np.bool_), weights
         known = exact = exact | fresh
         if live.any():
-            method = replace(method, settled=True, crowded=lag is not None)
+            method = replace(method, settled=True, needs_matrix=lag is not None)
             kept = exact & live.repeat(batch.sizes)
             descend_on(gram, batch, kept, goals, method, statistics, lag)
             if exact.all():

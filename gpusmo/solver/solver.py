@@ -70,8 +70,8 @@ class Solver:
         return self
 
     def __exit__(self, *_: Any) -> None:
-        if self._operator:  # its memory must be free before the device is left
-            vars(self._operator).pop("gram", None)
+        if self._operator:
+            self._operator.close()
         self._exit.close()
 
     def batch_limit(self, positions: int) -> int:

@@ -50,7 +50,7 @@ _MOST_SAMPLED = 1 << 21
 # A scanned set grows by this factor when more than half of it moves.
 _GROWTH = 1.4
 # A problem that fits in a set is taken whole once this share of its variables is active.
-_CROWDED = 0.3
+_WHOLE_SHARE = 0.3
 
 
 class Members(NamedTuple):
@@ -90,7 +90,7 @@ class Selector:
         self._round += 1
         active, support = float(kkt.active @ live) / count, float(kkt.support @ live) / count
         fits = self._variables <= min(plan.largest_set, 2 * plan.usual_set)
-        if fits and turn and active >= _CROWDED * self._variables:
+        if fits and turn and active >= _WHOLE_SHARE * self._variables:
             self._size = self._variables
         if self.whole:
             return whole_problems(self._batch, live)
@@ -113,13 +113,11 @@ class Selector:
             thinning = 1  # a mild violator is likelier to end at zero, and waste its cached row
         return self._scanned(gradient, live, max(int(thinning), 1))
 
-    def _all_may_move(self, crowding: float) -> bool:
-        """Whether a round should take every active variable, at so many for each in the support."""
-        if crowding <= _SETTLED or not self._plan.sparing:
+    def _all_may_move(self, ratio: float) -> bool:
+        """Whether a round should take every active variable, given their ratio to the support."""
+        if ratio <= _SETTLED or not self._plan.sparing:
             return True
-        return not self._plan.cache_bytes and (
-            crowding <= _SETTLING or self._gram.coupling < _LOOSE
-        )
+        return not self._plan.cache_bytes and (ratio <= _SETTLING or self._gram.coupling < _LOOSE)
 
     def learn(self, members: Members, moved: Ints, lengths: Floats) -> None:
         """Hear how the round went: by problem, the variables that moved and the step's length."""
@@ -147,11 +145,11 @@ class Selector:
     def _scanned(self, gradient: Gradient, live: Flags, thinning: int) -> Members:
         batch, owners, (table, sizes, _) = self._batch, live.nonzero()[0], self._scanned_sets
         offers = gradient.scan(max(1, self._size // (2 + 2 * batch.grouped)) * thinning)
-        rule = (self._size, thinning, self._round)
+        draw = sets.Draw(self._size, thinning, self._round)
 
         def work(queue: Ints) -> None:
             kept = np.empty(table.shape[1] + 4, np.int64)
-            sets.compose(queue, owners, batch.state, offers, rule, self._scanned_sets, kept)
+            sets.compose(queue, owners, batch.state, offers, draw, self._scanned_sets, kept)
 
         threads.share(work, len(owners), 5.0 * offers.size)
         variables = table.take(ranges(owners * table.shape[1], sizes[owners]))
@@ -164,15 +162,14 @@ class Selector:
     def _local(self, variables: Ints, spans: Ints) -> Members:
         gram, starts = self._gram, np.zeros(len(variables), np.bool_)
         points = gram.sketched(self._batch.rows.take(variables, mode="wrap"))
-        rule, spare = (self._plan.usual_set, self._round), np.empty((2, len(variables)), np.int64)
+        most, spare = self._plan.usual_set, np.empty((2, len(variables)), np.int64)
 
         def work(queue: Ints) -> None:
             stack = np.empty((clusters.DEPTH, 2), np.int64)
             sample = np.empty(clusters.SAMPLE, np.int64)
             normal, keys = np.empty((2, clusters.SAMPLE + 2 * maths.SKETCH_WIDTH), np.float32)
-            clusters.split(
-                queue, spans, variables, points, rule, starts, (stack, sample, normal, keys, spare)
-            )
+            scratch = stack, sample, normal, keys, spare
+            clusters.split(queue, spans, variables, points, most, self._round, starts, scratch)
 
         threads.share(work, len(spans) - 1, 30.0 * len(variables))
         firsts = starts.nonzero()[0]

@@ -48,9 +48,12 @@ def _set_masks(k: int, group: int, vectors: Any, table: Any) -> None:
 
 
 @inlined
-def _take_steps(block: Any, stride: int, rule: Any, vectors: Any, table: Any) -> int:
+def _take_steps(
+    block: Any, stride: int, sets: Any, item: int, epsilon: float, vectors: Any, table: Any
+) -> int:
     """Step until each group's gap is at most the goal. The groups take turns."""
-    goal, limit, groups, second_order, epsilon = rule
+    goal, limit = sets.goals[item], sets.limits[item]
+    groups, second_order = sets.groups, sets.second_order
     zero, size, pitch = zeros(vectors, WIDTH), table.shape[1], vectors.shape[1]
     lanes = count_of(zero)
     steps = rested = group = i = j = 0
@@ -146,8 +149,7 @@ def solve_blocks(
             _set_masks(k, int(table[GROUP, k]), vectors, table)
             store_some(block, k * stride + size, padded - size, zeros(vectors, WIDTH))
 
-        rule = (sets.goals[item], sets.limits[item], sets.groups, sets.second_order, epsilon)
-        steps[item] = _take_steps(block, stride, rule, vectors, table)
+        steps[item] = _take_steps(block, stride, sets, item, epsilon, vectors, table)
         if sets.whole:
             _add_product(block, stride, table[MOVE], change)
             for k in range(size):

@@ -56,8 +56,8 @@ class Layout(NamedTuple):
     term: int
     width: int  # features
     lanes: int  # targets a panel
-    # For sparse rows of which some are far from the centre, the precision's ε; else zero.
-    mending: float
+    # The precision's, if sparse rows lie so far from the centre as to need `to_distances`; else 0.
+    epsilon: float
 
 
 @inlined
@@ -268,9 +268,10 @@ def to_distances(
     `norms` are the targets'.
     """
     zero, own = zeros(line, 1), left.norms[source]
-    # A target that is near has much the same norm. This is the distance within which it matters.
+    # A near target has much the same norm, so rounding moves the exponent by 2·rate·own·ε. That
+    # moves the value by more than _LOST_UNITS·ε while lost·2^(−rate·distance) > 1: within `near`.
     lost = 2 * rate * own / _LOST_UNITS
-    near = min(math.log2(lost), 100.0) / rate + 32 * layout.mending * own if lost > 1 else -np.inf
+    near = min(math.log2(lost), 100.0) / rate + 32 * layout.epsilon * own if lost > 1 else -np.inf
     for first in range(0, len(targets), count_of(zero)):
         halves = load(line, first, zero) - 0.5 * (load(norms, first, zero) + own)
         store(line, first, halves)

@@ -112,7 +112,7 @@ def run_tiles(
     buffers, target_norms, subtotals = scratch
     _, tile, line_of, features = buffers
     # A tile of distances needs no norms.
-    norms = left.norms[: 0 if layout.term >= products.SQUARE or layout.mending else len(left.norms)]
+    norms = left.norms[: 0 if layout.term >= products.SQUARE or layout.epsilon else len(left.norms)]
     job, across = (norms, sources, weights, places, out), layout.lanes
     for item in claims(queue):
         task = task_of(item, items)
@@ -128,7 +128,7 @@ def run_tiles(
         for begin in range(top + column if sink == MIRROR else top, stop, TILE):
             span = (begin, min(begin + TILE, stop))
             products.fill_tile(layout, left, sources, span, count, buffers)
-            for source in range(begin, span[1] if layout.mending else begin):
+            for source in range(begin, span[1] if layout.epsilon else begin):
                 line, own = tile[(source - begin) * across :], targets[first : first + count]
                 products.to_distances(
                     layout, formula[1], left, sources[source], right, own, line, target_norms

@@ -106,8 +106,8 @@ class FeatureValues(Values):
         summed = cost / 8 if self._linear else packed
         self.costs = ValueCosts(summed, cost, cost / 2 if self._mirrors else packed)
         self.lanes = products.PANEL * REGISTER_BYTES // values.itemsize
-        mending = float(np.finfo(precision).eps) * (far and self._sparse)
-        self._layout = products.Layout(self._form, term, self._width, self.lanes, mending)
+        epsilon = float(np.finfo(precision).eps) * (far and self._sparse)
+        self._layout = products.Layout(self._form, term, self._width, self.lanes, epsilon)
 
     @staticmethod
     def of(points: Points, kernel: Kernel, precision: Precision, counts: Counts) -> "FeatureValues":

@@ -68,14 +68,21 @@ def _ranked(keys: Any, rank: int) -> float:
 
 @kernel
 def split(
-    queue: Any, spans: Any, variables: Any, points: Any, rule: Any, starts: Any, scratch: Any
+    queue: Any,
+    spans: Any,
+    variables: Any,
+    points: Any,
+    most: int,
+    seed: int,
+    starts: Any,
+    scratch: Any,
 ) -> None:
     """Reorder variables[spans[p]:spans[p + 1]] into sets, and mark each one's first in `starts`.
 
-    `points` is the sketch and each variable's row of it, in step with `variables`. `rule` is the
-    most in a set, and a seed. The order within a set is kept.
+    `points` is the sketch and each variable's row of it, in step with `variables`. A set has at
+    most `most` variables, and keeps their order.
     """
-    (sketch, rows), (most, seed) = points, rule
+    sketch, rows = points
     stack, sample, normal, keys, spare = scratch
     for problem in claims(queue):
         stack[0, 0], stack[0, 1], waiting = spans[problem], spans[problem + 1], 1

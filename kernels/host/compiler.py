@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import inspect
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -73,16 +74,7 @@ def _claims(typing: Any, queue: Any) -> Any:
 
 claims: Any = intrinsic(_claims)
 
-for _formula in (
-    maths.overlap,
-    maths.radial,
-    maths.polynomial,
-    maths.kernel_value,
-    maths.least_curvature,
-    maths.curvature,
-    maths.pair_score,
-    maths.pair_step,
-    maths.advanced,
-    maths.sketch_sign,
-):
-    inlined(_formula)
+# Every function of `maths`, but the primitives that `simd` defines.
+for _name, _function in inspect.getmembers(maths, inspect.isfunction):
+    if _name not in maths.PRIMITIVES:
+        inlined(_function)

@@ -1,6 +1,6 @@
 """Passes over working sets' members: choose them, tabulate them, and take their moves."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,14 @@ from gpusmo.kernels.problem import CHANGE, ERROR, GROUP, LEAST, MOST, MOVE
 _FULL_LENGTH = 0.55
 # Relative to the moves, an error in their sum that is only float64's rounding.
 _ROUNDING = 1e-13
+
+
+class Draw(NamedTuple):
+    """How a scanned set is drawn from the offers."""
+
+    size: int
+    thinning: int  # it draws from one part in so many of the buckets
+    turn: int  # which part, counted round and round
 
 
 @inlined
@@ -48,14 +56,14 @@ def _join(variable: int, members: Any, count: int, chosen: Any) -> int:
 
 @kernel
 def compose(
-    queue: Any, live: Any, state: Any, offers: Any, rule: Any, sets: Any, kept: Any
+    queue: Any, live: Any, state: Any, offers: Any, draw: Draw, sets: Any, kept: Any
 ) -> None:
     """Make each live problem's set from the offers of a scan, newest members first.
 
     It has the worst pair, the worst violators of a `thinning`-th of the buckets, and the last set's
     free variables, which get up to half of it. `chosen` has a flag a variable, and is left False.
     """
-    (size, thinning, turn), (members_of, sizes, chosen) = rule, sets
+    (size, thinning, turn), (members_of, sizes, chosen) = draw, sets
     groups, buckets = offers.shape[1], offers.shape[3]
     for item in claims(queue):
         problem = live[item]

@@ -107,6 +107,7 @@ def test_ctrl_c_ends_a_long_fit_and_frees_its_memory(traced):
     rows, labels = random.normal(size=(60_000, 20)), random.integers(2, size=60_000)
     model = SVC(C=1000, device="cpu").fit(LARGE, labels[:2000])
     expected, before = model.support_, traced()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     timer = threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT))
     timer.start()
     try:

@@ -156,16 +156,16 @@ def test_marks_in_labels_survive_decimal_commas(read):
 
 
 def test_the_models_names_reveal_a_header_of_numbers(read):
-    like = read("400,402,y\n1,2,0\n3,4,1\n").layout
-    assert values(read("402,400\n6,5\n", like=like)) == [[5, 6]]
+    trained = read("400,402,y\n1,2,0\n3,4,1\n").layout
+    assert values(read("402,400\n6,5\n", trained=trained)) == [[5, 6]]
 
 
 def test_an_ignored_column_is_not_taken_for_a_feature_in_prediction(read):
-    like = read("101,1,2,0\n102,3,4,1\n", ignore=["1"]).layout
+    trained = read("101,1,2,0\n102,3,4,1\n", ignore=["1"]).layout
     with pytest.raises(FileError, match="Pass --ignore again"):
-        read("103,5,6\n", like=like)
-    assert values(read("103,5,6\n", like=like, ignore=["1"])) == [[5, 6]]
-    assert values(read("5,6\n", like=like)) == [[5, 6]]
+        read("103,5,6\n", trained=trained)
+    assert values(read("103,5,6\n", trained=trained, ignore=["1"])) == [[5, 6]]
+    assert values(read("5,6\n", trained=trained)) == [[5, 6]]
 
 
 @pytest.mark.parametrize(("label", "ignored"), [("y", "id"), ("2", "1")])
@@ -177,7 +177,7 @@ def test_columns_are_picked_by_name_or_number(read, label, ignored):
 
 
 def test_prediction_matches_columns_by_name_or_else_by_position(read):
-    like = read("y,a,b\n0,1,2\n1,3,4\n", label="y").layout
+    trained = read("y,a,b\n0,1,2\n1,3,4\n", label="y").layout
     for content, labels in [
         ("note,b,y,a\nhi,6,1,5\n", [1]),
         ("b,a\n6,5\n", None),
@@ -185,13 +185,13 @@ def test_prediction_matches_columns_by_name_or_else_by_position(read):
         ("1,5,6\n", [1]),
         ("5,6\n", None),
     ]:
-        data = read(content, like=like)
+        data = read(content, trained=trained)
         assert values(data) == [[5, 6]]
         assert labels == (None if data.y is None else data.y.tolist())
     with pytest.raises(FileError, match=r"missing column\(s\) 'b'"):
-        read("a,c,y\n1,2,0\n", like=like)
+        read("a,c,y\n1,2,0\n", trained=trained)
     with pytest.raises(FileError, match="4 columns, but the model takes 2"):
-        read("5,6,7,8\n", like=like)
+        read("5,6,7,8\n", trained=trained)
 
 
 @pytest.mark.parametrize(
@@ -213,12 +213,12 @@ def test_libsvm_text_and_compressed_files(read, name, content):
 
 def test_a_libsvm_test_file_keeps_the_numbering_of_the_training_file(read):
     from_one, from_zero = Layout(3, first_index=1), Layout(3, first_index=0)
-    assert values(read("1 2:5\n", "t", like=from_one)) == [[0, 5, 0]]
-    assert values(read("1 2:5\n", "t", like=from_zero)) == [[0, 0, 5]]
-    assert values(read("1 4:5\n", "t", like=from_one)) == [[0, 0, 0, 5]]
-    assert read("1:1 2:5\n", "t", like=from_one).y is None
+    assert values(read("1 2:5\n", "t", trained=from_one)) == [[0, 5, 0]]
+    assert values(read("1 2:5\n", "t", trained=from_zero)) == [[0, 0, 5]]
+    assert values(read("1 4:5\n", "t", trained=from_one)) == [[0, 0, 0, 5]]
+    assert read("1:1 2:5\n", "t", trained=from_one).y is None
     with pytest.raises(FileError, match="line 2: it has the index 0"):
-        read("1 1:1\n1 0:5\n", "t", like=from_one)
+        read("1 1:1\n1 0:5\n", "t", trained=from_one)
 
 
 @pytest.mark.parametrize(
@@ -299,17 +299,17 @@ def test_parquet(read):
 
 
 @pytest.mark.parametrize("count", [400, pytest.param(5000, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("like", [None, Layout(2, ["a", "b"], "kind", 2)])
+@pytest.mark.parametrize("trained", [None, Layout(2, ["a", "b"], "kind", 2)])
 @pytest.mark.parametrize(
     "content", [CSV, SPELLINGS["decimal commas"], SPARSE], ids=["csv", ";", "svm"]
 )
-def test_a_damaged_file_gives_usable_rows_or_a_file_error(read, content, like, count):
+def test_a_damaged_file_gives_usable_rows_or_a_file_error(read, content, trained, count):
     accepted = 0
     for damaged in mutations(content.encode(), count):
         with contextlib.suppress(FileError):
-            data = read(damaged, "data", like=like)
+            data = read(damaged, "data", trained=trained)
             numbers = np.delete(np.array(values(data), object), data.layout.text or [], axis=1)
-            odd = np.isinf if data.from_table and not like else lambda x: ~np.isfinite(x)
+            odd = np.isinf if data.from_table and not trained else lambda x: ~np.isfinite(x)
             assert not odd(numbers.astype(float)).any()
             assert 0 < data.X.shape[0] == (data.X.shape[0] if data.y is None else len(data.y))
             accepted += 1

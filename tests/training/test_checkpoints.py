@@ -92,7 +92,7 @@ def test_every_checkpoint_is_feasible_and_has_true_outputs(name, path, short_pie
         assert_allclose(each.outputs, (each.past @ K)[each.ages, np.arange(4000)], atol=1e-3)
 
 
-@pytest.mark.parametrize(("owner", "name", "count"), [(Descent, "update", 6), (Gram, "product", 4)])
+@pytest.mark.parametrize(("owner", "name", "count"), [(Descent, "update", 5), (Gram, "product", 4)])
 def test_ctrl_c_loses_next_to_nothing(owner, name, count, path, short_pieces, monkeypatch):
     data, labels = noisy("SVC", 8000)
     data[:, 2] += labels

@@ -40,6 +40,7 @@ def test_a_job_larger_than_a_batch_gives_the_same_results(monkeypatch):
 def test_a_search_runs_its_gammas_side_by_side_if_the_budget_allows(
     megabytes, abreast, monkeypatch
 ):
+    monkeypatch.setattr(scheduling, "_STACKED_VALUES", 0)
     rows = np.random.default_rng(0).normal(size=(1200, 4))
     seen, solve = [], scheduling.solve
 
