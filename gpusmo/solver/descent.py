@@ -203,7 +203,8 @@ class Descent:
         if not budget:
             return None
         directory = Directory(gram.size, batch.bounds, batch.segments, budget, gram.itemsize)
-        return gram.open_cache(directory, budget)
+        gram.cache = RowCache(directory, gram.backend.empty(directory.size, gram.precision))
+        return gram.cache
 
     def _add(self, sources: Lists, weights: Floats) -> None:
         """change += K[:, sources]·weights, with a list of sources a problem.

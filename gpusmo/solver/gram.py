@@ -43,8 +43,6 @@ class _Source:
 
     def __init__(self, backend: Backend, values: Values, size: int) -> None:
         self.backend, self.values, self.size = backend, values, size
-        # The cache's memory. Fresh pages are expensive, so one cache after another uses the same.
-        self.memory: Array = None
 
     @functools.cached_property
     def sketch(self) -> Array:
@@ -85,7 +83,7 @@ class Gram:
         """The same operator on `Values.rough`, if there are such."""
         if (values := self.values.rough()) is None:
             return None
-        self.release(memory=True)
+        self.release()
         other = copy.copy(self)
         other.values, other.cache, other.is_rough = values, None, True
         other._source = _Source(self.backend, values, self._source.size)
@@ -93,7 +91,7 @@ class Gram:
 
     def make_resident(self, budget: Budget) -> None:
         """Compute every value now and keep it, if there is memory for that."""
-        self.release(memory=True)
+        self.release()
         if (matrix := budget.claim(self.size**2, self.precision)) is not None:
             rows = Lists.single(self.mapped(np.arange(self.size)))
             self.values.write(rows, rows, np.arange(self.size) * self.size, matrix)
@@ -170,23 +168,9 @@ class Gram:
         mapped = sets._replace(rows=self.mapped(sets.rows))
         return self.backend.solve_sets(self.values, mapped, room, cached)
 
-    def open_cache(self, directory: Directory, budget: int) -> RowCache:
-        """Start an empty cache. Its memory stays within `budget` bytes."""
-        source = self._source
-        if (
-            source.memory is None
-            or not directory.size <= len(source.memory) <= budget // self.itemsize
-        ):
-            self.release(memory=True)
-            source.memory = self.backend.empty(directory.size, self.precision)
-        self.cache = RowCache(directory, source.memory)
-        return self.cache
-
-    def release(self, memory: bool = False) -> None:
-        """Forget the cached rows, and give back their memory if told to."""
+    def release(self) -> None:
+        """Forget the cached rows, and give back their memory."""
         self.cache = None
-        if memory:
-            self._source.memory = None
 
 
 def load_gram(

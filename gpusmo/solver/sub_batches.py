@@ -76,6 +76,6 @@ def run_sub_batches(
             if method.budget.total <= _LEAST_BUDGET:
                 raise
             method.budget.total //= 2
-            gram.release(memory=True)
+            gram.release()
     if late:
         raise OutOfTimeError

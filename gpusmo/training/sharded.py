@@ -1,8 +1,8 @@
 """One problem over shards of its rows, as one more back end under the same solver.
 
 The driver keeps β and the outputs. For an update it sends each shard the rows that moved, and gets
-back that shard's part of K·Δβ. Many working sets are dealt out with their rows. Work that is
-quicker done than sent stays on the driver's CPU.
+back that shard's part of K·Δβ. Many working sets are dealt out with their rows. Sets that are
+quicker solved than sent stay on the driver's CPU.
 """
 
 import math
@@ -35,8 +35,6 @@ from gpusmo.training.shard import Recipe, Shard
 
 # The most bytes of rows that the driver works on itself, but for a lone working set.
 _HOSTED_BYTES = 8 << 20
-# It adds up sums only at so many times as many rows as the largest round has needed.
-_HOSTED_ROWS = 2
 # Variables below which a smaller working set is no quicker.
 _FIRST_SET = 1024
 # Working sets are dealt out if they would take the driver so many exchanges.
@@ -129,33 +127,28 @@ class ShardedValues(Values):
             self.norms[own] = summary.norms
         self.devices = ", ".join(dict.fromkeys(summary.device for summary in summaries))
         self.largest_sets = min((summary.largest_sets for summary in summaries), key=lambda s: s[4])
-        sample = self._vectors(sample_of(np.arange(len(points.rows))))
-        self._host_costs = recipe.values(self._host, sample, room).costs
+        sample = take_rows(points.data, sample_of(points.rows))
         summed = max(summary.costs.summed for summary in summaries) / len(summaries)
-        self.costs = self._host_costs._replace(summed=summed)
-        # The most rows in a message, the most for the driver, and the most that a round has needed.
+        self.costs = recipe.values(self._host, sample, room).costs._replace(summed=summed)
+        # The most rows in a message, and the most for the driver.
         size = row_bytes(sample, sample.dtype)
         self._sent = max(1, int(self._hands.message_bytes / size))
         self._hosted = int(_HOSTED_BYTES / size)
-        self._needed = 0
         self._dealt: weakref.WeakKeyDictionary[Lists, list[Any]] = weakref.WeakKeyDictionary()
         self._sketch: Array = None
 
     def write(self, targets: Lists, sources: Lists, places: Ints, out: Array) -> None:
-        values, (across, down) = self._on_host(targets, sources)
+        """On the driver, which needs only working sets' blocks and small samples."""
+        rows, numbers = self._distinct(np.append(targets.rows, sources.rows))
+        across = Lists(numbers[: len(targets.rows)], targets.offsets)
+        down = Lists(numbers[len(targets.rows) :], sources.offsets)
+        values = self._recipe.values(self._host, take_rows(self._points.data, rows), self._room)
         values.write(across, across if targets is sources else down, places, out)
 
     def add(self, targets: Lists, sources: Lists, weights: Floats, sums: Floats) -> None:
-        if not (count := int(targets.sizes @ sources.sizes)):
+        if not targets.sizes @ sources.sizes:
             return
         rows, numbers = self._distinct(sources.rows)
-        few = len(targets.rows) + len(rows) <= min(_HOSTED_ROWS * self._needed, self._hosted)
-        if few and targets not in self._dealt:
-            self._vectors(targets.rows)  # in one exchange, and not a few in every round
-        if few and count * self._host_costs.summed < self._hands.exchange:
-            values, lists = self._on_host(targets, sources)
-            values.add(*lists, weights, sums)
-            return
         dealt = self._deal(targets)
         for top in range(0, len(rows), self._sent):
             own = np.flatnonzero((top <= numbers) & (numbers < top + self._sent))
@@ -168,7 +161,6 @@ class ShardedValues(Values):
     def solve_sets(self, sets: WorkingSets, room: int) -> Ints:
         """`Backend.solve_sets`, with as many sets at a time as fit in a message to each shard."""
         sizes, data = sets.block_rows().sizes, self._points.data
-        self._needed = max(self._needed, int(sizes.sum()))
         cost = float(sizes @ sizes) * self.costs.block + self._host.costs.step * len(sets.rows)
         small = sizes.sum() <= self._hosted and cost < _DEALT_EXCHANGES * self._hands.exchange
         if small or len(sizes) == 1:
@@ -210,16 +202,6 @@ class ShardedValues(Values):
     def _distinct(self, rows: Ints) -> tuple[Ints, Ints]:
         """The rising rows of X that these are, and each one's place among those."""
         return np.unique(self._points.rows[rows], return_inverse=True)
-
-    def _vectors(self, rows: Ints) -> Array:
-        return take_rows(self._points.data, self._points.rows[rows])
-
-    def _on_host(self, targets: Lists, sources: Lists) -> tuple[Values, tuple[Lists, Lists]]:
-        """The host's values of the listed rows, and the lists in its numbering."""
-        rows, numbers = self._distinct(np.append(targets.rows, sources.rows))
-        across, down = np.split(numbers, [len(targets.rows)])
-        values = self._recipe.values(self._host, take_rows(self._points.data, rows), self._room)
-        return values, (Lists(across, targets.offsets), Lists(down, sources.offsets))
 
     def _deal(self, targets: Lists) -> list[tuple[Any, Any, Ints]]:
         """Each shard that has targets, its lists, which stay with it, and their places."""

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 import gpusmo
+from gpusmo.cli import options
+from gpusmo.kernels.problem import FORMULAS
 from tests.campaign import checker
-from tests.campaign.cases import KINDS, Case, paths_taken, report
+from tests.campaign.cases import KERNELS, KINDS, Case, paths_taken, report
 from tests.estimators.support import MODELS, X, target_for
 
 # Quick cases of every kind, kernel, form and flaw.
@@ -20,6 +22,20 @@ THROUGH_A_PATH = [(124, "skipped terms"), (111, "bulk Newton steps")]
 
 def test_the_slice_has_every_kind():
     assert {seed % len(KINDS) for seed in QUICK} == set(range(len(KINDS)))
+
+
+def test_the_campaign_and_the_command_know_every_kernel():
+    assert set(KERNELS) == set(FORMULAS) == set(options.KERNELS) - {"precomputed"}
+
+
+@pytest.mark.parametrize("rows", [60, 1500])
+@pytest.mark.parametrize("name", [name for name in FORMULAS if FORMULAS[name].reads_norms])
+def test_a_kernel_that_reads_norms_is_right_on_clusters_far_from_zero(name, rows):
+    data = np.random.default_rng(0).normal(size=(rows, 3))
+    labels = data[:, 0] * data[:, 1] > 0
+    data[:, 2] += 1e7 * (1 + np.arange(rows) % 2)
+    model = gpusmo.SVC(kernel=name, C=10, gamma=0.5).fit(data, labels)
+    assert not checker.faults(model, data, labels)
 
 
 @pytest.mark.parametrize("seed", QUICK)

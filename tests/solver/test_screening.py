@@ -185,6 +185,19 @@ def test_labels_of_a_model_that_needs_float64_come_from_float32_where_that_is_su
     assert spent > 0 and (offset or spent < len(rows) / 3)
 
 
+def test_a_gpu_takes_labels_from_float32_where_that_is_sure(cuda, monkeypatch):
+    monkeypatch.setattr("gpusmo.model.prediction.PREDICTION_LATENCY", -np.inf)
+    random = np.random.default_rng(0)
+    X, new = random.standard_t(3, size=(2, 1200, 3))
+    y = X[:, 0] - X[:, 1] + random.normal(size=1200) > 0
+    model = gpusmo.SVC(C=300, gamma=0.5, device="cpu").fit(X, y)
+    rows = np.vstack([new[:700], new[:20] * 1e30, near_the_boundary(model, new)])
+    rough, values = spy(monkeypatch, Evaluator, "_screened_sums"), true_values(model, rows)
+    labels = model.set_params(device="cuda").predict(rows)
+    assert rough[0].arguments[0]._backend.name.startswith("cuda")
+    assert (labels == (values > 0))[np.abs(values) > 1e-5].all()
+
+
 def test_without_the_instruction_nothing_is_packed(monkeypatch):
     monkeypatch.setattr(HAS_BYTE_PRODUCTS, False)
     packed, (model, X, y) = spy(monkeypatch, quantised, "quantise"), problem("SVC")

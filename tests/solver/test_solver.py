@@ -12,10 +12,10 @@ import gpusmo
 from gpusmo.kernels.cpu import blocks, values
 from gpusmo.kernels.cpu.backend import CpuBackend
 from gpusmo.kernels.host import threads
-from gpusmo.solver import centre_of, memory_budget, rounds
-from gpusmo.solver.gram import Gram
+from gpusmo.solver import centre_of, descent, memory_budget, rounds
 from gpusmo.solver.memory import Budget
 from gpusmo.solver.working_sets import Selector
+from tests.campaign import checker
 from tests.estimators import support
 
 pytestmark = pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")
@@ -94,7 +94,7 @@ def test_sets_of_all_the_active_variables_reach_the_optimum(name, options, monke
 
 @pytest.mark.parametrize("megabytes", [2, 6, 200])
 def test_a_cache_of_any_size_gives_a_true_gap(megabytes, monkeypatch):
-    caches = calls_to(monkeypatch, Gram, "open_cache")
+    caches = calls_to(monkeypatch, descent, "RowCache")
     X, y = noisy(2200, 200)
     model = gpusmo.SVC(gamma=0.005, cache_size=megabytes).fit(X, y)
     sizes = [cache.values.nbytes for cache in caches]
@@ -119,6 +119,16 @@ def test_a_cached_row_is_computed_once():
     report = model.fit_report_
     assert report.steps > len(X)
     assert report.kernel_values <= len(X) ** 2 + report.rounds * 16**2
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_blocks_that_are_read_from_the_cache_give_a_true_gap(classes, monkeypatch):
+    reads, (X, _) = calls_to(monkeypatch, blocks, "_read"), noisy(3600, 400)
+    X[:, :40] += (
+        np.random.default_rng(1).normal(size=(classes, 40))[y := np.arange(3600) % classes] / 2
+    )
+    model = gpusmo.SVC(gamma=0.002, C=10, tol=1e-5, cache_size=60).fit(X, y)
+    assert any(reads) and not checker.faults(model, X, y)
 
 
 def test_running_out_of_memory_goes_on_with_a_smaller_cache(monkeypatch):

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.sparse import csr_array
+from sklearn.model_selection import GridSearchCV
 from threadpoolctl import threadpool_limits
 
-from gpusmo import SVC, SVCCV
+from gpusmo import SVC, SVCCV, SVR, SVRCV
 from gpusmo.kernels.host import interrupts, threads
 from gpusmo.solver import Solver
 from gpusmo.training import scheduling
@@ -19,6 +20,7 @@ from tests.estimators.support import (
     y,
     y3,
 )
+from tests.solver.spying import spy
 from tests.training.support import GRID, assert_same, results
 
 
@@ -60,6 +62,27 @@ def test_a_search_runs_its_gammas_side_by_side_if_the_budget_allows(
         assert_array_equal(scores(), together)
     monkeypatch.setattr(scheduling, "_ABREAST", 1)
     assert_allclose(scores(), together, atol=1e-4)
+
+
+@pytest.mark.parametrize("flaw", ["timestamp", "far cluster", "heavy tail"])
+@pytest.mark.parametrize("gammas", [[0.05, 0.3, 2], ["scale"]], ids=str)
+def test_a_small_search_is_one_job_with_the_scores_of_separate_fits(gammas, flaw, monkeypatch):
+    random = np.random.default_rng(0)
+    rows = random.normal(size=(600, 4))
+    targets = np.sin(rows[:, 0]) + rows[:, 1] + 0.1 * random.normal(size=600)
+    rows[:, 3] += {
+        "timestamp": 1.7e9,
+        "far cluster": 1e6 * (np.arange(600) % 3 == 0),
+        "heavy tail": random.standard_cauchy(600) ** 2,
+    }[flaw]
+    solves = spy(monkeypatch, scheduling, "solve")
+    found = SVRCV(Cs=[1, 30], gammas=gammas, epsilons=[0.1], refit=False, max_time=100)
+    found.fit(rows, targets)
+    (((job, _, _, settings, _), _),) = solves
+    assert settings.max_time == 100 * len(set(job.gammas)) > 100
+    expected = GridSearchCV(SVR(tol=1e-5), {"C": [1, 30], "gamma": gammas}, refit=False)
+    scores = (each.cv_results_["mean_test_score"] for each in (found, expected.fit(rows, targets)))
+    assert_allclose(*scores, atol=3e-4)
 
 
 @pytest.mark.parametrize("kernel", ["rbf", "laplacian", "poly"])
