@@ -22,8 +22,9 @@ class CallableValues(Values):
     costs = ValueCosts(30.0, 30.0, 30.0)
 
     def __init__(
-        self, backend: Backend, points: Points, kernel: Kernel, precision: Precision
+        self, backend: Backend, points: Points, kernel: Kernel, precision: Precision, room: int
     ) -> None:
+        self._most = min(_CALL_VALUES, room // 16)  # a block is made while the last is still held
         self._backend, self._points, self._kernel = backend, points, kernel
         self.precision, self._height = precision, math.ceil(len(points.rows) / 2)
         sample = sample_of(np.arange(len(points.rows)))[: self._height]
@@ -47,7 +48,7 @@ class CallableValues(Values):
         """Each block's places among the targets and the sources, and its values as `xp`'s."""
         for task in np.flatnonzero(targets.sizes * sources.sizes):
             across = slice(*targets.offsets[task : task + 2])
-            height = max(1, min(self._height, _CALL_VALUES // (across.stop - across.start)))
+            height = max(1, min(self._height, self._most // (across.stop - across.start)))
             first, stop = sources.offsets[task : task + 2]
             for top in range(first, stop, height):
                 down = slice(top, min(top + height, stop))

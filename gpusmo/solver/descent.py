@@ -1,6 +1,7 @@
 """The work of a round: solve its working sets, and update the outputs, through the cache or not."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -54,8 +55,20 @@ class Proposal(NamedTuple):
 class Descent:
     """Moves one sub-batch's β, and its outputs with it, in place."""
 
-    def __init__(self, gram: Gram, batch: Batch, plan: Plan, rule: str, budget: Budget) -> None:
-        """`rule` is "second_order" or "max_violation" for pair steps, or "newton"."""
+    def __init__(
+        self,
+        gram: Gram,
+        batch: Batch,
+        plan: Plan,
+        rule: str,
+        budget: Budget,
+        late: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """`rule` is "second_order" or "max_violation" for pair steps, or "newton".
+
+        Newton steps, which are slow, end once it is `late`.
+        """
+        self._late = late
         self._gram, self._batch, self._plan, self._rule = gram, batch, plan, rule
         self._grant = functools.partial(budget.grant, least=0)
         self.gradient = gram.backend.gradient(batch)
@@ -167,11 +180,8 @@ class Descent:
         for k, (first, stop) in enumerate(zip(sets.offsets[:-1], sets.offsets[1:], strict=True)):
             block, table = self._gram.block(sets.rows[first:stop]), sets.table[:, first:stop]
             interrupts.poll()
-            steps.append(
-                newton_steps(
-                    block, table, sets.goals[k], sets.limits[k], self._plan.largest_set > 0
-                )
-            )
+            task = sets.goals[k], sets.limits[k], self._plan.largest_set > 0, self._late
+            steps.append(newton_steps(block, table, *task))
         return np.array(steps)
 
     @functools.cached_property

@@ -6,6 +6,8 @@ changes them in bulk: it solves for the free variables, fixes all that leave the
 all that pull away from their bounds. A ridge that fades keeps it from cycling.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 from scipy.linalg import LinAlgError, cho_factor, cho_solve
 
@@ -31,21 +33,33 @@ _UNREST, _FEW_CHANGES = 1.5, 20
 _RESTLESS_STEPS = 8
 
 
-def newton_steps(block: Floats, table: Floats, goal: float, limit: int, full_rank: bool) -> int:
-    """Solve one set, as `WorkingSets` describes for whole ones. Returns the number of steps."""
+def newton_steps(
+    block: Floats,
+    table: Floats,
+    goal: float,
+    limit: int,
+    full_rank: bool,
+    late: Callable[[], bool] = lambda: False,
+) -> int:
+    """Solve one set, as `WorkingSets` describes for whole ones, or stop once it is `late`.
+
+    Returns the number of steps.
+    """
     if table[CHANGE].any():
         table[CHANGE] = np.einsum("i,ij->j", table[CHANGE], block)
         table[ERROR] += table[CHANGE]
     steps, free = 0, np.count_nonzero((table[LEAST] < 0) & (table[MOST] > 0))
     if full_rank and free > FEW_FREE:
-        steps = _bulk_steps(block, table, goal, min(limit, 2 * _MOST_STEPS))
-    if not table[MOVE].any():
+        steps = _bulk_steps(block, table, goal, min(limit, 2 * _MOST_STEPS), late)
+    if not (table[MOVE].any() or late()):
         steps += active_set_steps(block, table, goal, limit - steps)
     table[CHANGE] += np.einsum("i,ij->j", table[MOVE], block)
     return steps
 
 
-def _bulk_steps(block: Floats, table: Floats, goal: float, limit: int) -> int:
+def _bulk_steps(
+    block: Floats, table: Floats, goal: float, limit: int, late: Callable[[], bool]
+) -> int:
     """Fill the moves, unless no better point is found, as when the kernel is indefinite."""
     least, most, errors = table[LEAST], table[MOST], table[ERROR]
     groups = table[GROUP] == np.unique(table[GROUP, least < most])[:, None]
@@ -58,6 +72,8 @@ def _bulk_steps(block: Floats, table: Floats, goal: float, limit: int) -> int:
     began, fewest, calmest = 0, np.inf, (moves, errors, ridge)
     for step in range(1, limit + 1):
         interrupts.poll()
+        if late():
+            return step - 1
         pulled = ((moves == least) & (errors < 0)) | ((moves == most) & (errors > 0))
         pulled &= (least < most) & (np.abs(errors) > goal / 4)
         changes = int(np.count_nonzero((moves < least) | (moves > most) | pulled))

@@ -29,7 +29,8 @@ _EXCHANGED_SET = 4096
 TINY_PROBLEM = 320
 # Or if this share of their variables is not zero.
 _WARM = 0.2
-# Or if any is not zero, and a row of a block costs at most so many pair steps.
+# Or if any is not zero, and a row of a block costs at most so many pair steps. Such a start mostly
+# has a lag, which a block applies in passing.
 _CHEAP_ROW = 5
 # How often a row that is needed once is needed in all, by each problem that has it.
 _USES = 3
@@ -152,6 +153,6 @@ def starts_block(segments: Ints) -> Flags:
 
 
 def holds_all(batch: Batch, budget: float, itemsize: int) -> bool:
-    """Whether a cache can serve all the segments, and so later sub-batches too."""
+    """Whether a cache can serve all the segments at once."""
     rows, segments = int(batch.bounds[-1]), len(batch.bounds) - 1
     return rows * (_CACHED_SHARE * rows * itemsize + 4 * segments) <= budget

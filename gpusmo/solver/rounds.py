@@ -164,7 +164,8 @@ def _take_rounds(
     lag: Floats | None,
 ) -> Pause:
     """Take rounds until no problem is live, or shrinking or the whole matrix would pay."""
-    descent, timed = Descent(gram, batch, plan, method.rule, method.budget), statistics.timed
+    descent = Descent(gram, batch, plan, method.rule, method.budget, statistics.is_late)
+    timed = statistics.timed
     selector = Selector(gram, batch, plan, method.rule != "max_violation")
     monitor = Monitor(gram, batch, goals, statistics, method.rule != "newton")
 

@@ -186,6 +186,9 @@ class Statistics:
     def out_of_time(self) -> bool:
         return time.perf_counter() > self._deadline
 
+    def is_late(self) -> bool:
+        return self.out_of_time() and self._gained
+
     def overdue(self) -> bool:
         return time.perf_counter() > self._cutoff and self._gained
 

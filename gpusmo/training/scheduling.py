@@ -114,12 +114,13 @@ class Share:
         with backend.activate():
             budget = Budget(backend, self.settings.cache_size)
         size = max(job.offsets[-1] for job in jobs) * (row_width(self.X) + _UPKEEP)
-        if size <= _STACKED_VALUES or backend.name != "cpu":
+        # In a stack, one slow job would use up the others' time.
+        if self.settings.max_time is None and (size <= _STACKED_VALUES or backend.name != "cpu"):
             return self._solve_stacked(budget, bar, backend)
         # The threads overlap each other's serial phases. Each job must fit whole in its part of the
         # budget, which does not depend on the number of threads, and so neither does the result.
         rows, parts, crew = max(len(job.rows) for job in jobs), min(_ABREAST, len(jobs)), Crew()
-        if 8 * rows * (rows + row_width(self.X)) > budget.total / parts:
+        if backend.name != "cpu" or 8 * rows * (rows + row_width(self.X)) > budget.total / parts:
             return self._solve(self.pieces, self.settings, bar, backend)
         settings, pieces = replace(self.settings, sharers=parts), iter(self.pieces)
 
@@ -144,11 +145,9 @@ class Share:
         outcomes: dict[Piece, Outcome] = {}
         most_rows = budget.total / (_STACKED_BYTES * row_width(self.X))
         for numbers in stacks(self.jobs, most_rows, backend.costs.side_by_side):
-            jobs, settings = [self.jobs[number] for number in numbers], self.settings
-            if settings.max_time is not None:  # it is each job's
-                settings = replace(settings, max_time=settings.max_time * len(jobs))
-            job = stacked(jobs)
-            outcome = _solve(job, Piece(numbers[0], (0, len(job))), self.X, settings, bar, backend)
+            job = stacked(jobs := [self.jobs[number] for number in numbers])
+            whole = Piece(numbers[0], (0, len(job)))
+            outcome = _solve(job, whole, self.X, self.settings, bar, backend)
             for number, part in zip(numbers, unstacked(outcome, job, jobs), strict=True):
                 outcomes[Piece(number, (0, len(self.jobs[number])))] = part
         return outcomes

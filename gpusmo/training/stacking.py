@@ -10,7 +10,8 @@ from gpusmo.kernels.problem import Ints, ranges
 from gpusmo.solver import Solution
 from gpusmo.training.jobs import Job, Outcome
 
-# The most by which values of γ in one stack differ, which keeps its rows' scales within float32.
+# The most by which a stack's values of γ, or a polynomial's powers of them, differ. Its problems
+# share one precision and one bound on |K|.
 _WIDEST_RATIO = 1e6
 
 
@@ -66,8 +67,10 @@ def _taken(index: dict[int, Ints], array: np.ndarray) -> np.ndarray:
 
 def _alike(one: Job, other: Job) -> bool:
     gammas = sorted((one.kernel.gamma, other.kernel.gamma))
+    power = max(one.kernel.degree, 1) if one.kernel.name == "poly" else 1
     return (
-        0 < gammas[1] <= _WIDEST_RATIO * gammas[0]
+        0 < gammas[1] <= _WIDEST_RATIO ** (1 / power) * gammas[0]
+        and all(np.inf > model.C for model in one.path)  # which the bound on |K| stands in for
         and one.path == other.path
         and one.keep_decisions == other.keep_decisions
         and np.array_equal(one.rows, other.rows)

@@ -57,5 +57,5 @@ class CpuBackend:
             matrix = points.data  # it is symmetric, so either memory order will do
             return StoredValues(matrix.ravel("A"), len(matrix), precision)
         if kernel.name == "callable":
-            return CallableValues(self, points, kernel, precision)
+            return CallableValues(self, points, kernel, precision, room)
         return FeatureValues.of(points, kernel, precision, self.counts)

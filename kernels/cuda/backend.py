@@ -87,7 +87,7 @@ class CudaBackend:
             if kernel.name == "precomputed":
                 values = self._precomputed(points.data, precision)
             elif kernel.name == "callable":
-                values = CallableValues(self, points, kernel, precision)
+                values = CallableValues(self, points, kernel, precision, room)
             else:
                 others += [sketch_kernel(precision)] * bool(others)
                 return FeatureValues(

@@ -10,6 +10,7 @@ from sklearn.exceptions import ConvergenceWarning
 import gpusmo
 from gpusmo.kernels.problem import CHANGE, ERROR, FIELDS, GROUP, LEAST, MOST, MOVE
 from gpusmo.solver import Solver, descent, newton
+from gpusmo.solver.statistics import Statistics
 from tests.campaign import checker
 from tests.solver.spying import spy
 
@@ -57,6 +58,15 @@ def test_a_few_bulk_steps_solve_a_set_of_hundreds_of_free_variables(groups, monk
     bound = (table[MOVE] == start[LEAST]) | (table[MOVE] == start[MOST])
     assert not single and bound.sum() > 3 * steps
     assert judged(K, start, table) <= 1e-3
+
+
+def test_a_search_takes_no_newton_step_once_its_time_is_up(monkeypatch):
+    (X, z), steps = noisy(1500), spy(monkeypatch, newton, "_step")
+    monkeypatch.setattr(Statistics, "out_of_time", lambda _: bool(steps))
+    search = gpusmo.SVCCV(Cs=[1e5], gammas=[1], cv=3, max_time=1e3, refit=False, device="cpu")
+    with pytest.warns(ConvergenceWarning, match="max_time"):
+        search.fit(X, z > 0)
+    assert len(steps) == 1 and np.isfinite(search.cv_results_["mean_test_score"]).all()
 
 
 def test_an_indefinite_block_falls_back_to_single_steps(monkeypatch):

@@ -76,13 +76,27 @@ def test_a_small_search_is_one_job_with_the_scores_of_separate_fits(gammas, flaw
         "heavy tail": random.standard_cauchy(600) ** 2,
     }[flaw]
     solves = spy(monkeypatch, scheduling, "solve")
-    found = SVRCV(Cs=[1, 30], gammas=gammas, epsilons=[0.1], refit=False, max_time=100)
+    found = SVRCV(Cs=[1, 30], gammas=gammas, epsilons=[0.1], refit=False)
     found.fit(rows, targets)
-    (((job, _, _, settings, _), _),) = solves
-    assert settings.max_time == 100 * len(set(job.gammas)) > 100
+    assert len(solves) == 1 < len(set(solves[0].arguments[0].gammas))
     expected = GridSearchCV(SVR(tol=1e-5), {"C": [1, 30], "gamma": gammas}, refit=False)
     scores = (each.cv_results_["mean_test_score"] for each in (found, expected.fit(rows, targets)))
     assert_allclose(*scores, atol=3e-4)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"Cs": [np.inf]}, {"max_time": 100}, {"gammas": [0.01, 10]}],
+    ids=["hard margin", "time limit", "far magnitudes"],
+)
+def test_gammas_that_would_hinder_each_other_are_solved_apart(options, device, monkeypatch):
+    rows = np.random.default_rng(0).normal(size=(90, 5))
+    rows[:, 0] += np.sign(rows[:, 0])
+    solves, grid = spy(monkeypatch, scheduling, "solve"), {"Cs": [1e7], "gammas": [0.01, 0.1]}
+    search = SVCCV(kernel="poly", cv=3, refit=False, error_score="raise", device=device)
+    search.set_params(**grid | options).fit(rows, rows[:, 0] > 0)
+    assert [call.arguments[0].gammas for call in solves] == [None, None]
+    assert (search.cv_results_["mean_test_score"] > 0.9).all()
 
 
 @pytest.mark.parametrize("kernel", ["rbf", "laplacian", "poly"])
