@@ -29,8 +29,8 @@ _EXCHANGED_SET = 4096
 TINY_PROBLEM = 320
 # Or if this share of their variables is not zero.
 _WARM = 0.2
-# Or if any is not zero, and a row of a block costs at most so many pair steps. Such a start mostly
-# has a lag, which a block applies in passing.
+# Or if they have a lag, which a block applies in passing, and a row of one costs at most so many
+# pair steps.
 _CHEAP_ROW = 5
 # How often a row that is needed once is needed in all, by each problem that has it.
 _USES = 3
@@ -63,9 +63,17 @@ class Plan:
 
 
 def plan_for(
-    gram: Gram, batch: Batch, working_set: int | None, memory: Budget, needs_matrix: bool
+    gram: Gram,
+    batch: Batch,
+    working_set: int | None,
+    memory: Budget,
+    lags: bool,
+    needs_matrix: bool,
 ) -> Plan:
-    """`working_set` is the user's size. `needs_matrix` says that most of K will be needed."""
+    """`working_set` is the user's size, and `lags` says that the outputs lag behind β.
+
+    `needs_matrix` says that most rows' kernel values will be needed.
+    """
     device, costs, itemsize = gram.backend.costs, gram.values.costs, gram.itemsize
     size, budget = int(batch.sizes.max()), memory.total
     variables, read = size * len(batch.beta), device.read * itemsize
@@ -86,7 +94,8 @@ def plan_for(
             first = max(usual, min(first, _EXCHANGED_SET))
             usual = min(first, device.largest_sets[itemsize])
             largest = max(largest, usual)
-        if variables <= min(largest, _COMPUTED_SET) and _starts_whole(gram, batch, variables):
+        cheap = lags and variables * costs.stored <= _CHEAP_ROW * device.step
+        if variables <= min(largest, _COMPUTED_SET) and (cheap or _starts_whole(batch, variables)):
             first = variables
     else:
         first = usual = min(working_set, device.largest_sets[itemsize])
@@ -128,11 +137,10 @@ def plan_for(
     )
 
 
-def _starts_whole(gram: Gram, batch: Batch, variables: int) -> bool:
+def _starts_whole(batch: Batch, variables: int) -> bool:
     if variables * int(starts_block(batch.segments).sum()) <= TINY_PROBLEM * len(batch):
         return True
-    cheap = variables * gram.values.costs.stored <= _CHEAP_ROW * gram.backend.costs.step
-    return int(np.count_nonzero(batch.beta != 0)) >= (1 if cheap else _WARM * batch.beta.size)
+    return int(np.count_nonzero(batch.beta != 0)) >= _WARM * batch.beta.size
 
 
 def _sub_batch(gram: Gram, batch: Batch, budget: int, problem_bytes: int, cached: bool) -> int:

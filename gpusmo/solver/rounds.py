@@ -56,9 +56,9 @@ class Method:
     needs_matrix: bool = False  # whether most rows' kernel values will be needed
     partial: bool = False  # whether the batch has only some of its problems' rows
 
-    def plan(self, gram: Gram, batch: Batch) -> Plan:
+    def plan(self, gram: Gram, batch: Batch, lags: bool = False) -> Plan:
         if self.rule != "newton":
-            return plan_for(gram, batch, self.working_set, self.budget, self.needs_matrix)
+            return plan_for(gram, batch, self.working_set, self.budget, lags, self.needs_matrix)
         # A block and its factor take at most half the budget.
         size = max(
             32,
@@ -98,10 +98,10 @@ def descend(
             return
         method, lag = replace(method, settled=True), None
     while True:
-        plan = method.plan(gram, batch)
+        plan = method.plan(gram, batch, lag is not None)
         if plan.resident:
             make_resident(gram, method, statistics)
-            plan = method.plan(gram, batch)
+            plan = method.plan(gram, batch, lag is not None)
         if method.settled and not plan.cache_bytes and _may_shrink(batch, plan, method):
             # The outputs, even those of a nearby solution, tell which rows will matter.
             kkt = Optimality(batch)

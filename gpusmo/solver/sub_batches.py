@@ -63,10 +63,10 @@ def run_sub_batches(
 
     while len(waiting):
         try:
-            plan, rough = method.plan(gram, batch), None
+            plan, rough = method.plan(gram, batch, lag is not None), None
             if plan.resident and len(batch) > plan.sub_batch:
                 make_resident(gram, method, statistics)
-                plan = method.plan(gram, batch)
+                plan = method.plan(gram, batch, lag is not None)
             if screens and plan.screens and not plan.resident:
                 rough = statistics.timed("prepare", gram.rough)
             while len(waiting):

@@ -20,6 +20,8 @@ _PROMISE = 1.1
 _LEAST_SHARE = 0.25
 # Rows within this many times their error of violating the KKT conditions are refreshed.
 _BAND = 10
+# So are all the support vectors, for an exact objective, if that adds at most this share of work.
+_CHEAP_REFRESH = 0.025
 # A held-out output, or a prediction, may be in error by this share of tol.
 _ALLOWED = 0.8
 # Where many equal terms round the same way, their error is about this share of Σ|Kβ| in float32.
@@ -108,6 +110,9 @@ class Verifier:
             doubt = 2 * float(errors[stale].max())
             if _PROMISE - doubt / tol >= _LEAST_SHARE and kkt.gap[0] <= tol:
                 return Verdict(kkt, noise, doubt)
+        support, work = batch.beta.any(axis=0), self._statistics.counts.kernel_values
+        if stale.any() and (batch.total(support) ** 2).sum() < _CHEAP_REFRESH * work:
+            stale |= support
         stale |= doubtful | ((slacks == np.inf) & (errors > _ALLOWED * tols))
         stale &= changed.repeat(batch.sizes)
         if not stale.any():

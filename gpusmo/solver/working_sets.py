@@ -30,9 +30,8 @@ _NEARLY = 1.1
 # The active variables have settled once they are at most this many times the support. Sooner, a
 # set of them all draws in rows that are dropped again.
 _SETTLED = 1.25
-# With no cache to waste, they may all move once they are at most this many times the support.
-_SETTLING = 2.0
-# Or at any time if rows are coupled less than this, as local sets then hardly disturb each other.
+# Even so, with no cache to waste and rows coupled less than this, local sets hardly disturb each
+# other.
 _LOOSE = 0.025
 # Active variables that compete for each place in a scanned set. The very worst resemble each
 # other, so a few steps satisfy them all; among too few, the set wastes places on mild ones.
@@ -117,7 +116,7 @@ class Selector:
         """Whether a round should take every active variable, given their ratio to the support."""
         if ratio <= _SETTLED or not self._plan.sparing:
             return True
-        return not self._plan.cache_bytes and (ratio <= _SETTLING or self._gram.coupling < _LOOSE)
+        return not self._plan.cache_bytes and self._gram.coupling < _LOOSE
 
     def learn(self, members: Members, moved: Ints, lengths: Floats) -> None:
         """Hear how the round went: by problem, the variables that moved and the step's length."""

@@ -172,6 +172,6 @@ def test_the_plan_suits_the_shape_of_large_data(width, sizes, budget, route, cud
     gram = load_gram(backend, Kernel("rbf"), 0, points, np.float32)
     gram.size, memory = sum(sizes), Budget(backend, None)
     memory.total = budget
-    plan = plan_for(gram, one_vs_one(sizes), None, memory, False)
+    plan = plan_for(gram, one_vs_one(sizes), None, memory, False, False)
     assert ("resident" if plan.resident else "cached" if plan.cache_bytes else "direct") == route
     assert plan.cache_bytes <= budget and plan.first_set >= 512
