@@ -32,7 +32,9 @@ _NEARLY = 1.1
 _SETTLED = 1.25
 # Even so, with no cache to waste and rows coupled less than this, local sets hardly disturb each
 # other.
-_LOOSE = 0.025
+_LOOSE = 0.08
+# The same with no linear term, where Σ|β| is fixed, so that few of the violators can join.
+_LOOSE_AT_FIXED_SUM = 0.025
 # Active variables that compete for each place in a scanned set. The very worst resemble each
 # other, so a few steps satisfy them all; among too few, the set wastes places on mild ones.
 _CANDIDATES_PER_SLOT = 3.5
@@ -116,7 +118,8 @@ class Selector:
         """Whether a round should take every active variable, given their ratio to the support."""
         if ratio <= _SETTLED or not self._plan.sparing:
             return True
-        return not self._plan.cache_bytes and self._gram.coupling < _LOOSE
+        loose = _LOOSE if self._batch.linear.any() else _LOOSE_AT_FIXED_SUM
+        return not self._plan.cache_bytes and self._gram.coupling < loose
 
     def learn(self, members: Members, moved: Ints, lengths: Floats) -> None:
         """Hear how the round went: by problem, the variables that moved and the step's length."""
