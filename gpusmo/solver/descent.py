@@ -197,7 +197,7 @@ class Descent:
     def _columns(self) -> Lists:
         """The same again, by their places in their segments' cached rows."""
         widths = self._batch.spans.ravel()
-        return Lists(ranges(0 * widths, widths), offsets_of(widths))
+        return Lists(ranges(0 * widths, widths), self._spans.offsets)
 
     @functools.cached_property
     def _segments(self) -> Lists:
@@ -228,8 +228,9 @@ class Descent:
             return
         directory, widths, each = cache.directory, batch.spans.ravel(), batch.segments.shape[1]
         asked = sources.sizes.repeat(each)
-        order, spans = ranges(sources.offsets[:-1].repeat(each), asked), np.arange(len(widths))
-        requests, spans = Lists(sources.rows[order], offsets_of(asked)), spans.repeat(asked)
+        order = ranges(sources.offsets[:-1].repeat(each), asked)
+        requests = Lists(sources.rows[order], offsets_of(asked))
+        spans = np.arange(len(widths)).repeat(asked)
         rows, weights, segments = requests.rows, weights[order], batch.segments.take(spans)
         directory.ration(len(rows), self._grant)
         places, missing = directory.assign(rows, segments)
@@ -242,13 +243,10 @@ class Descent:
             rest = gram.lists(requests.at(unheld))
             values.add(self._spans, rest, weights[unheld], self.gradient.change)
             lost = lost + rest.sizes @ widths
-        held, stored = (
-            (places >= 0).nonzero()[0],
-            gram.backend.stored(cache.values, 1, gram.precision),
-        )
-        stored.add(
-            self._columns, requests.at(held, places[held]), weights[held], self.gradient.change
-        )
+        held = (places >= 0).nonzero()[0]
+        starts = requests.at(held, places[held])
+        stored = gram.backend.stored(cache.values, 1, gram.precision)
+        stored.add(self._columns, starts, weights[held], self.gradient.change)
         # Shrinking would save reads, and the values that the cache has no room to keep. It would
         # cost what the cache holds.
         reading = gram.backend.costs.read * gram.itemsize * float(asked @ widths)

@@ -120,10 +120,8 @@ def descend(
         if not needs_matrix:
             nearer = _nearer(kkt, goals, _LATER_RETURN if method.settled else _FIRST_RETURN)
             _descend_shrunk(gram, batch, kkt, nearer, live, method, statistics)
-        method, lag = (
-            replace(method, settled=method.settled or not needs_matrix, needs_matrix=needs_matrix),
-            None,
-        )
+        settled = method.settled or not needs_matrix
+        method, lag = replace(method, settled=settled, needs_matrix=needs_matrix), None
 
 
 def _may_sweep(gram: Gram, batch: Batch, method: Method, statistics: Statistics) -> bool:

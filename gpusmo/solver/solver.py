@@ -157,7 +157,8 @@ class Solver:
                     self._go_double(batch)
                     if journal:
                         journal.reach(1 + newton)
-                goals[~pending | solved], rule = np.inf, "newton" if newton else settings.selection
+                goals[~pending | solved] = np.inf
+                rule = "newton" if newton else settings.selection
                 method = Method(
                     rule, settings.working_set_size, self._budget, settings.shrinking, settled
                 )
